@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-integration lint bench gpu-check
+
+demo: .venv/.ready
+	$(BIN)/python examples/demo.py
+
+test: .venv/.ready
+	$(BIN)/python -m pytest
+
+test-integration: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready
+	$(BIN)/python -m pytest tests/integration
+
+lint: .venv/.ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready
+	$(BIN)/python -m benchmarks $(ONLY)
+
+.venv/.ready: envs/dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement $< --editable .
+	touch $@
+
+# The engines and the peers, each with its own pins, apart from the development set.
+.envs/%/.ready: envs/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $< --editable .
+	touch $@

@@ -1,0 +1,27 @@
+"""Names for the NumPy arrays that pass between layers."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Keys = NDArray[np.int64]
+"""One 128-bit key a row, as two little-endian halves."""
+
+KEY_BYTES = 16
+
+
+def as_keys(raw: bytes) -> Keys:
+    return np.frombuffer(raw, "<i8").reshape(-1, 2)
+
+
+def stretches(mask: Mask) -> list[range]:
+    """The maximal ranges in which `mask` is true."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def leading(mask: Mask) -> int:
+    """How many elements are true before the first false one."""
+    return len(mask) if mask.all() else int(mask.argmin())

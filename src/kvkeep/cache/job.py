@@ -1,0 +1,91 @@
+"""What a save or a load is asked to move."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from kvkeep.arrays import Ints, Keys, Mask
+from kvkeep.layout.groups import Group
+from kvkeep.transfer.mover import Mover, Piece
+
+T = TypeVar("T")
+
+NO_BLOCK = -1
+
+
+class Blocks(NamedTuple):
+    """Where one group's KV lies: `table[i]` holds its block `i`, or is `NO_BLOCK`.
+
+    A table may stop short of the prompt's end.
+    """
+
+    mover: Mover
+    table: Sequence[int] | Ints
+
+
+@dataclass(eq=False)
+class Lane:
+    """One group's share of a job."""
+
+    group: Group
+    namespace: bytes
+    keys: Keys
+    table: Ints
+    mover: Mover | None = None
+    fence: object = None
+
+    @classmethod
+    def of(cls, group: Group, namespace: bytes, keys: Keys, blocks: Blocks | None) -> "Lane":
+        """Runs on the engine's thread, and checks all that a copy will take on trust."""
+        table = np.full(len(keys), NO_BLOCK)
+        if blocks is None:
+            return cls(group, namespace, keys, table)
+        pages = blocks.mover.pages
+        if pages.signature != group.signature:
+            raise ValueError("these tensors have another layout than the cache was opened with")
+        given = block_table(blocks.table)[: len(keys)]
+        if (outside := given[(given < NO_BLOCK) | (given >= pages.blocks)]).size:
+            raise ValueError(
+                f"block {outside[0]} does not exist: the layers have blocks 0 to {pages.blocks - 1}"
+            )
+        table[: len(given)] = given
+        return cls(group, namespace, keys, table, blocks.mover, blocks.mover.fence())
+
+    @property
+    def addressed(self) -> Mask:
+        addressed: Mask = self.table != NO_BLOCK
+        return addressed
+
+    def gather(self, pieces: Sequence[Piece]) -> None:
+        assert self.mover
+        self.mover.gather(pieces, self.fence)
+
+    def scatter(self, pieces: Sequence[Piece]) -> None:
+        assert self.mover
+        self.mover.scatter(pieces, self.fence)
+
+    def batch_bytes(self, total: int, threads: int) -> int:
+        """Large enough for the mover, and small enough to keep the threads busy."""
+        assert self.mover
+        return min(self.mover.batch_bytes, total // threads)
+
+
+def block_table(blocks: Any) -> Ints:
+    table = np.asarray(blocks.cpu() if hasattr(blocks, "cpu") else blocks)
+    if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
+        raise ValueError(
+            f"blocks must be one sequence of integers, not {table.dtype} of shape {table.shape}"
+        )
+    return table.astype(np.int64)
+
+
+def batched(items: Iterable[T], sizes: Iterable[int], limit: int) -> Iterator[list[T]]:
+    """Consecutive items, in lists of about `limit` bytes."""
+    starts = itertools.accumulate(sizes, initial=0)
+    numbered = zip(items, (start // max(limit, 1) for start in starts), strict=False)
+    for _, batch in itertools.groupby(numbered, operator.itemgetter(1)):
+        yield [item for item, _ in batch]

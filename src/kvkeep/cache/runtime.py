@@ -1,0 +1,101 @@
+"""What an open store is in one process: its tiers, and the threads that serve them."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+
+from kvkeep import machine
+from kvkeep.cache.write_behind import WriteBehind
+from kvkeep.faults import Faults
+from kvkeep.settings import Settings, format_size
+from kvkeep.tiers import arena
+from kvkeep.tiers.disk import DiskTier
+from kvkeep.tiers.entry import Slot
+from kvkeep.tiers.memory import MemoryTier
+from kvkeep.tiers.staging import Staging
+from kvkeep.transfer.mover import Mover
+from kvkeep.workers import Workers
+
+_MOST_COPIERS = 8  # more would add no memory bandwidth
+_READS_IN_FLIGHT = 6
+_LOADS_AT_ONCE = 8
+_STAGING_BYTES = 64 << 20  # for each direction
+_HEADROOM = 128 << 20
+_CATCH_UP_WAIT = 0.05  # seconds; enough to rebuild a small store's ledger before its first use
+_STALL = 30.0  # seconds without progress, after which a flush gives up
+
+
+class Runtime:
+    def __init__(self, settings: Settings) -> None:
+        self.folder, self.faults = settings.dir, Faults()
+        memory, disk = (0, 0) if settings.disable else (settings.memory, settings.disk)
+        if memory != 0 or disk != 0:
+            try:
+                settings.dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            except (FileExistsError, NotADirectoryError):
+                raise ValueError(f"dir: {settings.dir} is not a folder: choose another") from None
+            except OSError as error:
+                self.faults.report("cannot create the store's folder; set KVKEEP_DIR", error)
+
+        dispatcher = Workers("write-behind", 1)
+        self.memory = MemoryTier(settings.dir, memory, self.faults)
+        self.disk = DiskTier(settings.dir, disk, self.faults, dispatcher.submit)
+        self.write_behind = WriteBehind(self.memory, self.disk, dispatcher)
+        self.read_staging, self.write_staging = Staging(_STAGING_BYTES), Staging(_STAGING_BYTES)
+
+        on = bool(self.memory or self.disk)
+        # Saves run one at a time, so that each sees all that the earlier ones stored.
+        self.saver = Workers("save", 1)
+        self.loaders = Workers("load", _LOADS_AT_ONCE if on else 1)
+        self.copiers = Workers("copy", min(machine.cores(), _MOST_COPIERS) if on else 0)
+        self.readers = Workers("read", _READS_IN_FLIGHT if self.disk else 0)
+        self._gardener = Workers("prepare", 1)
+
+        wait([self.write_behind.barrier()], _CATCH_UP_WAIT)
+        if self.memory:
+            self._gardener.submit(arena.remove_dead_arenas)
+            self.prepare_memory()
+
+    def __str__(self) -> str:
+        budgets = (
+            f"{tier.name} {format_size(tier.budget) if tier else 'off'}"
+            for tier in (self.memory, self.disk)
+        )
+        return f"{self.folder} ({', '.join(budgets)})"
+
+    def prepare_memory(self, used: Sequence[Slot] = ()) -> None:
+        """Keeps the memory tier backed some way past the slots just `used`, in the background."""
+        end = max((slot.place + slot.entry.size for slot in used), default=0)
+        self._gardener.submit(self.memory.prepare, end + _HEADROOM)
+
+    def serve(self, mover: Mover) -> None:
+        """Registers host memory with the mover's device, where that makes copies faster."""
+        if mover.pin and self.read_staging.region.pin_with(mover.pin):
+            self.write_staging.region.pin_with(mover.pin)
+            self.memory.pin_with(mover.pin)
+            self.prepare_memory()
+
+    def flush(self) -> int:
+        started = time.monotonic()
+        copied: Future[Future[None]] = self.saver.submit(self.write_behind.barrier)
+        written = copied.result()  # saves have deadlines of their own
+        while wait([written], timeout=1).not_done:
+            if time.monotonic() - max(started, self.write_behind.last_progress) > _STALL:
+                self.faults.report("saves are dropped", f"{self.folder} does not answer")
+                self.write_behind.give_up()
+                break
+        return self.write_behind.take_dropped()
+
+    def close(self) -> None:
+        self.loaders.stop()
+        self.flush()
+        self.saver.stop()
+        self.copiers.stop()
+        # These may be stuck on a disk, but by now they cannot touch an engine's memory.
+        self.readers.stop(timeout=1)
+        self.write_behind.stop(timeout=1)
+        self.disk.close()
+        self.memory.close()
+        self._gardener.stop()
+        self.read_staging.region.close()
+        self.write_staging.region.close()

@@ -1,0 +1,191 @@
+"""One save: from the engine's blocks into the memory tier, and on towards the disk."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from kvkeep.arrays import KEY_BYTES, Bytes, Keys, stretches
+from kvkeep.cache.job import Lane, batched
+from kvkeep.cache.runtime import Runtime
+from kvkeep.cache.write_behind import Ticket, Write
+from kvkeep.layout.groups import longest_hit
+from kvkeep.tiers.entry import MAX_BLOCKS, Entry, Slot
+from kvkeep.tiers.index import new_stamp
+from kvkeep.transfer.mover import Piece
+
+_ENTRY_BYTES = 8 << 20  # spreads the cost of a file and an index row
+_ENTRIES_A_TIER = 32  # at least, so that a small tier is not evicted in a few large steps
+_WAVE_BYTES = 256 << 20  # reserved and published in one transaction each
+
+# A slow disk holds the engine's blocks for this long at most; then the rest is dropped.
+_GRACE_SECONDS = 5.0
+_SLOWEST_DISK = 100e6  # bytes a second
+
+
+@dataclass
+class _Pack:
+    """An entry to be made from some of a lane's blocks."""
+
+    lane: Lane
+    span: slice
+    entry: Entry
+
+
+_Copies = list[tuple[_Pack, Slot, Future[bool]]]
+
+
+class Save:
+    def __init__(self, runtime: Runtime, lanes: Sequence[Lane], tenant: bytes) -> None:
+        self._runtime, self._lanes, self._tenant = runtime, lanes, tenant
+        moved = sum(int(lane.addressed.sum()) * lane.group.block_bytes for lane in lanes)
+        self._deadline = time.monotonic() + _GRACE_SECONDS + moved / _SLOWEST_DISK
+        self._copies: list[Future[bool]] = []
+
+    def run(self) -> int:
+        """Returns the leading tokens that are now stored."""
+        memory, disk = self._runtime.memory, self._runtime.disk
+        in_memory = {lane: memory.contains(lane.keys) for lane in self._lanes}
+        on_disk = {lane: disk.contains(lane.keys) for lane in self._lanes}
+        self._kept = {lane: in_memory[lane] | on_disk[lane] for lane in self._lanes}
+        packs = self._pack()
+        held = sum(int(mask.sum()) * lane.group.block_bytes for lane, mask in in_memory.items())
+        chain = np.concatenate([lane.keys for lane in self._lanes])
+        ticket = Ticket(chain, new_stamp(), held + sum(pack.entry.size for pack in packs))
+        if held:
+            memory.touch(chain, ticket.stamp)
+
+        self._ticket = ticket
+        self._to_disk = bool(disk) and self._runtime.write_behind.admit(ticket, self._deadline)
+        try:
+            if self._to_disk:
+                unwritten = (lane.keys[in_memory[lane] & ~on_disk[lane]] for lane in self._lanes)
+                self._write_from_memory(np.concatenate(list(unwritten)))
+            rest = self._into_memory(packs)
+            if self._to_disk:
+                self._past_memory(rest)
+        finally:
+            wait(self._copies)
+            if self._to_disk:
+                self._runtime.write_behind.finish(ticket)
+        return longest_hit([lane.group for lane in self._lanes], list(self._kept.values()))
+
+    def _pack(self) -> list[_Pack]:
+        """The blocks that no tier holds, heads first."""
+        budgets = [tier.budget for tier in (self._runtime.memory, self._runtime.disk) if tier]
+        size = min(_ENTRY_BYTES, min(budgets, default=0) // _ENTRIES_A_TIER)
+        packs = []
+        for lane in self._lanes:
+            group = lane.group
+            step = min(max(size // group.block_bytes, 1), MAX_BLOCKS)
+            for missing in stretches(lane.addressed & ~self._kept[lane]):
+                for start in missing[::step]:
+                    span = slice(start, min(start + step, missing.stop))
+                    entry = Entry(
+                        namespace=lane.namespace,
+                        tenant=self._tenant,
+                        parent=lane.keys[start - 1].tobytes() if start else bytes(KEY_BYTES),
+                        depth=start * group.block_tokens,
+                        block_bytes=group.block_bytes,
+                        keys=lane.keys[span].tobytes(),
+                    )
+                    packs.append(_Pack(lane, span, entry))
+        return sorted(packs, key=lambda pack: pack.entry.depth)
+
+    def _write_from_memory(self, keys: Keys) -> None:
+        """Repairs the disk's copy of what only memory holds."""
+        memory = self._runtime.memory
+        slots = {hit.slot.id: hit.slot for hit in memory.locate(keys)}.values()
+        writes = [Write(slot.entry, partial(memory.data, slot), source=slot) for slot in slots]
+        self._runtime.write_behind.submit(self._ticket, writes)
+
+    def _into_memory(self, packs: list[_Pack]) -> list[_Pack]:
+        """Returns the packs that memory has no room for."""
+        memory = self._runtime.memory
+        placed = 0
+        previous: _Copies = []
+        for wave in batched(packs, (pack.entry.size for pack in packs), _WAVE_BYTES):
+            slots = memory.reserve([pack.entry for pack in wave], self._ticket.stamp)
+            if slots is None and not self._to_disk:
+                self._runtime.write_behind.drop(self._ticket)
+            copies = self._start_copies(list(zip(wave, slots or [], strict=False)))
+            self._publish(previous)
+            previous = copies
+            placed += len(copies)
+            if len(copies) < len(wave):
+                break
+        self._publish(previous)
+        return packs[placed:]
+
+    def _start_copies(self, placed: list[tuple[_Pack, Slot]]) -> _Copies:
+        memory, threads = self._runtime.memory, self._runtime.copiers.count
+        copies: _Copies = []
+        for lane in self._lanes:
+            if own := [(pack, slot) for pack, slot in placed if pack.lane is lane]:
+                sizes = [pack.entry.size for pack, _ in own]
+                for batch in batched(own, sizes, lane.batch_bytes(sum(sizes), threads)):
+                    copy = self._copy([(pack, partial(memory.data, slot)) for pack, slot in batch])
+                    copies += [(pack, slot, copy) for pack, slot in batch]
+        copies.sort(key=lambda copy: copy[0].entry.depth)
+        if self._to_disk and copies:
+            writes = [Write(s.entry, partial(memory.data, s), copy, s) for _, s, copy in copies]
+            self._runtime.write_behind.submit(self._ticket, writes)
+        return copies
+
+    def _publish(self, copies: _Copies) -> None:
+        memory = self._runtime.memory
+        filled = [(pack, slot) for pack, slot, copy in copies if copy.result()]
+        memory.release([slot for _, slot, copy in copies if not copy.result()])
+        if not memory.publish([slot for _, slot in filled]):
+            filled = []
+        if len(filled) < len(copies):
+            self._runtime.write_behind.drop(self._ticket)
+        for pack, _ in filled:
+            self._kept[pack.lane][pack.span] = True
+        self._runtime.prepare_memory([slot for _, slot in filled])
+
+    def _past_memory(self, packs: list[_Pack]) -> None:
+        """Sends packs to disk through staging buffers. They count as kept once they are written."""
+        staged = []
+        for pack in packs:
+            if self._ticket.full:
+                break
+            try:
+                staged.append((pack, self._stage(pack)))
+            except TimeoutError as error:
+                self._runtime.faults.report("saves are dropped", error)
+                self._runtime.write_behind.drop(self._ticket)
+                break
+        wait([written for _, written in staged], self._deadline - time.monotonic())
+        for pack, written in staged:
+            self._kept[pack.lane][pack.span] = written.done() and written.result()
+
+    def _stage(self, pack: _Pack) -> Future[bool]:
+        timeout = self._deadline - time.monotonic()
+        buffer, give_back = self._runtime.write_staging.take(pack.entry.size, timeout)
+        write = Write(pack.entry, lambda: buffer, self._copy([(pack, lambda: buffer)]))
+        written = write.written
+        written.add_done_callback(lambda _: give_back())
+        self._runtime.write_behind.submit(self._ticket, [write])
+        return written
+
+    def _copy(self, targets: list[tuple[_Pack, Callable[[], Bytes]]]) -> Future[bool]:
+        self._copies.append(self._runtime.copiers.submit(self._gather, targets))
+        return self._copies[-1]
+
+    def _gather(self, targets: list[tuple[_Pack, Callable[[], Bytes]]]) -> bool:
+        lane, pieces = targets[0][0].lane, []
+        try:
+            for pack, target in targets:
+                data = target()
+                rows = pack.entry.rows(data)
+                data[rows.size :] = 0  # or another prompt's bytes would reach the disk as padding
+                pieces.append(Piece(lane.table[pack.span], rows))
+            lane.gather(pieces)
+        except (OSError, RuntimeError) as error:  # torch raises the latter for a device's faults
+            self._runtime.faults.report("cannot copy blocks out of the engine", error)
+            return False
+        return True

@@ -1,0 +1,1 @@
+"""Everything that can change a KV byte, reduced to namespaces and keys."""

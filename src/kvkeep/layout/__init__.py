@@ -1,0 +1,1 @@
+"""An engine's tensors as layer groups and runs of bytes."""

@@ -1,0 +1,95 @@
+"""Layer groups, and the one rule for how long a hit is.
+
+A layout is plain data: it can be sent to a process that has no tensors.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvkeep.arrays import Mask
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a hit needs of a layer."""
+
+    name: str
+    reach: int | None
+    """How many tokens back from the hit's end it needs; None for all of them."""
+
+    @classmethod
+    def full(cls) -> "Kind":
+        """Full attention and MLA: every block."""
+        return cls("full", None)
+
+    @classmethod
+    def window(cls, tokens: int) -> "Kind":
+        """Attention over the last `tokens` tokens, the one being computed included."""
+        if not isinstance(tokens, int) or tokens < 1:
+            raise ValueError(f"a window must be a positive number of tokens, not {tokens!r}")
+        return cls("window", max(tokens - 1, 1))
+
+    @classmethod
+    def state(cls) -> "Kind":
+        """Recurrent state: a block holds the snapshot at its end, and a hit needs only the last."""
+        return cls("state", 1)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that share a kind and a block table, and are stored together."""
+
+    kind: Kind
+    block_tokens: int
+    block_bytes: int
+    signature: str
+    """A digest of the layers' names, shapes, dtypes and byte order."""
+    replicated: bool = False
+    """Whether every tensor-parallel rank holds the same bytes, as under MLA."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.block_tokens, int) or self.block_tokens < 1:
+            raise ValueError(f"block_tokens must be a positive integer, not {self.block_tokens!r}")
+
+    def needed(self, tokens: int) -> range:
+        """The blocks that a hit of `tokens` tokens needs."""
+        stop = tokens // self.block_tokens
+        return range(max(stop - self._reach_blocks(stop), 0), stop)
+
+    def serves(self, present: Mask) -> Mask:
+        """For n from 0 on, whether the `present` blocks are enough for a hit of n blocks."""
+        missing_before = np.concatenate(([0], np.cumsum(~present)))
+        first_needed = np.arange(len(present) + 1) - self._reach_blocks(len(present))
+        enough: Mask = missing_before == missing_before[first_needed.clip(0)]
+        return enough
+
+    def _reach_blocks(self, blocks: int) -> int:
+        return blocks if self.kind.reach is None else math.ceil(self.kind.reach / self.block_tokens)
+
+
+Layout = Sequence[Group]
+
+
+def chain_block_tokens(layout: Layout) -> int:
+    """The block size to hash prompts in: every group's blocks end where one of these does."""
+    return math.gcd(*(group.block_tokens for group in layout))
+
+
+def longest_hit(layout: Layout, present: Sequence[Mask], start: int = 0) -> int:
+    """The most tokens that every group can serve from its `present` blocks.
+
+    The engine has the first `start` tokens already, so the result is never less than that.
+    """
+    step = math.lcm(*(group.block_tokens for group in layout))
+    if start < 0 or start % step:
+        raise ValueError(f"start={start} is not on a block boundary: use a multiple of {step}")
+    served = []
+    for group, mask in zip(layout, present, strict=True):
+        owned = np.arange(len(mask)) < start // group.block_tokens
+        served.append(group.serves(mask | owned)[:: step // group.block_tokens])
+    common = min(map(len, served))
+    lengths = np.flatnonzero(np.logical_and.reduce([mask[:common] for mask in served]))
+    return max(int(lengths[-1]) * step, start)

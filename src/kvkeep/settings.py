@@ -1,0 +1,96 @@
+"""Settings: arguments first, then `KVKEEP_*` variables, then a TOML file."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import humanfriendly
+import platformdirs
+
+_SMALLEST_BUDGET = 4096
+
+
+@dataclass(frozen=True)
+class Settings:
+    dir: Path
+    memory: int | None = None
+    """Bytes. None leaves the budget to the tier, and 0 turns the tier off."""
+    disk: int | None = None
+    disable: bool = False
+
+    @classmethod
+    def resolve(cls, **arguments: object) -> "Settings":
+        """Raises ValueError, naming the source, for a setting that cannot be used."""
+        values: dict[str, Any] = {"dir": platformdirs.user_cache_path("kvkeep")}
+        path, from_file = _read_file()
+        given = {name: (f"{name} in {path}", value) for name, value in from_file.items()}
+        for name in _PARSERS:
+            variable = f"KVKEEP_{name.upper()}"
+            if text := os.environ.get(variable, "").strip():
+                given[name] = (variable, text)
+        given |= {name: (name, value) for name, value in arguments.items() if value is not None}
+        for name, (source, value) in given.items():
+            if name not in _PARSERS:
+                nearest = difflib.get_close_matches(name, _PARSERS, n=1, cutoff=0)[0]
+                raise ValueError(f"{source} is not a setting: did you mean {nearest}?")
+            try:
+                values[name] = _PARSERS[name](value)
+            except ValueError as error:
+                raise ValueError(f"{source}: {error}") from None
+        return cls(**values)
+
+
+def format_size(size: int) -> str:
+    return str(humanfriendly.format_size(size, binary=True))
+
+
+def _read_file() -> tuple[Path, dict[str, object]]:
+    named = os.environ.get("KVKEEP_CONFIG", "").strip()
+    path = _folder(named) if named else platformdirs.user_config_path("kvkeep") / "config.toml"
+    if not named and not os.path.isfile(path):
+        return path, {}
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read the settings file {path} as UTF-8 TOML: {error}") from None
+    return path, {name.lower(): value for name, value in table.items()}
+
+
+def _folder(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise ValueError(f"{value!r} is not a path")
+    return Path(os.path.expanduser(value)).resolve()
+
+
+def _size(value: object) -> int:
+    try:
+        size: int = humanfriendly.parse_size(str(value))
+    except humanfriendly.InvalidSize:
+        size = -1
+    if size != 0 and not _SMALLEST_BUDGET <= size < 2**62:
+        raise ValueError(f"{value!r} is not a usable size: write one like '20GiB', or 0 for off")
+    return size
+
+
+def _switch(value: object) -> bool:
+    try:
+        return bool(humanfriendly.coerce_boolean(str(value)))
+    except ValueError:
+        raise ValueError(f"{value!r} is neither on nor off: write 1 or 0") from None
+
+
+def _remote(_: object) -> None:
+    raise ValueError("this version of kvkeep has no remote tiers: remove the setting")
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "dir": _folder,
+    "memory": _size,
+    "disk": _size,
+    "remote": _remote,
+    "disable": _switch,
+}

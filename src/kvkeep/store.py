@@ -1,0 +1,93 @@
+"""The store that users open."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from multiprocessing.util import Finalize
+from typing import TYPE_CHECKING, Any, Self
+
+from kvkeep.cache.cache import Cache
+from kvkeep.cache.runtime import Runtime
+from kvkeep.identity.model import Model
+from kvkeep.layout.groups import Kind, Layout
+from kvkeep.settings import Settings
+
+if TYPE_CHECKING:
+    from kvkeep.cache.bound import BoundCache
+    from kvkeep.layout.pages import Layers
+
+log = logging.getLogger("kvkeep")
+
+
+class Store:
+    """KV in memory and on disk, shared by every process that opens the same `dir`.
+
+    Budgets are bytes or text such as "2GiB", and 0 turns a tier off. What is not given comes from
+    `KVKEEP_*` variables, then from the settings file, then from what the machine has.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,  # noqa: A002
+        memory: int | str | None = None,
+        disk: int | str | None = None,
+        remote: str | None = None,
+    ) -> None:
+        self.settings = Settings.resolve(dir=dir, memory=memory, disk=disk, remote=remote)
+        self._closed = False
+        # By process id, because neither threads nor locks survive a fork.
+        self._runtimes: dict[int, tuple[Runtime, Callable[[], object]]] = {}
+        self._opening: dict[int, threading.Lock] = {}
+        self._runtime()
+
+    def bind(
+        self,
+        layers: "Layers",
+        model: Model,
+        block_tokens: int = 16,
+        block_axis: int = 0,
+        kinds: Mapping[Any, Kind] | None = None,
+    ) -> "BoundCache":
+        """A cache for an engine's paged KV memory.
+
+        `layers` is a list or dict with, per layer, a tensor, a tuple or list of tensors, or None.
+        `kinds` names, by index or key, the layers that are not full attention.
+        """
+        from kvkeep.cache.bound import BoundCache  # noqa: PLC0415 - imports torch
+
+        return BoundCache(partial(self.open, model), layers, block_tokens, block_axis, kinds or {})
+
+    def open(self, model: Model, layout: Layout) -> Cache:
+        """The cache under `bind`, for engine adapters: see docs/architecture.md."""
+        cache = Cache(self._runtime, model, layout)
+        log.info("kvkeep: %s for %s", self._runtime(), model)
+        return cache
+
+    def flush(self) -> int:
+        """Waits for accepted saves, and returns how many were dropped since the last flush."""
+        return 0 if self._closed else self._runtime().flush()
+
+    def close(self) -> None:
+        """Finishes pending saves. It also happens at exit."""
+        self._closed = True
+        if own := self._runtimes.pop(os.getpid(), None):
+            own[1]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _runtime(self) -> Runtime:
+        if self._closed:
+            raise ValueError("the store is closed: open a new kvkeep.Store")
+        pid = os.getpid()
+        with self._opening.setdefault(pid, threading.Lock()):
+            if pid not in self._runtimes:
+                runtime = Runtime(self.settings)
+                # Unlike `atexit`, this also runs when a multiprocessing worker ends.
+                self._runtimes[pid] = runtime, Finalize(None, runtime.close, exitpriority=0)
+            return self._runtimes[pid][0]

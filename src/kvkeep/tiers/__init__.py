@@ -1,0 +1,1 @@
+"""Where entries are kept. Nothing here knows of tensors or engines: only keys and bytes."""

@@ -1,0 +1,149 @@
+"""An SQLite file that threads, processes and forks share safely, and whose errors are faults."""
+
+import errno
+import json
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from kvkeep.tiers.locks import DEADLINE
+
+_READ_DEADLINE = 0.1  # readers serve requests; with a write-ahead log they hardly ever wait
+_DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
+
+
+class DamagedDatabaseError(OSError):
+    pass
+
+
+class Session:
+    """Every statement is one step, because each step has to win the GIL back.
+
+    So lists go in as JSON, for `json_each`, and rows come out as one JSON value.
+    """
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+
+    def run(self, sql: str, *values: object) -> Any:
+        """The JSON value that the statement selects, if any."""
+        bound = [json.dumps(v) if isinstance(v, list) else v for v in values]
+        row = self._connection.execute(sql, bound).fetchone()
+        return row and json.loads(row[0])
+
+
+class Database:
+    def __init__(self, path: Path, before_use: Callable[[], None] = lambda: None) -> None:
+        self._before_use = before_use
+        self._reader = _Connection(path, _READ_DEADLINE)
+        self._writer = _Connection(path, DEADLINE)
+
+    @contextmanager
+    def reading(self) -> Iterator[Session]:
+        self._before_use()
+        with self._reader.use() as connection:
+            yield Session(connection)
+
+    @contextmanager
+    def writing(self) -> Iterator[Session]:
+        self._before_use()
+        with self._writer.use() as connection, connection:
+            connection.execute("BEGIN IMMEDIATE")
+            yield Session(connection)
+
+    def disconnect(self) -> None:
+        """The next use connects again."""
+        for connection in (self._reader, self._writer):
+            with connection.lock:
+                connection.close()
+
+
+def create_database(path: Path, script: str, *, shared_memory: bool = True) -> None:
+    """Replaces whatever is at `path`, all at once. The caller keeps other creators out."""
+    draft = path.with_suffix(".new")
+    for stale in (draft, *(Path(f"{path}-{end}") for end in ("wal", "shm", "journal"))):
+        stale.unlink(missing_ok=True)
+    draft.touch(mode=0o600)
+    with _as_faults(), closing(sqlite3.connect(draft)) as connection:
+        journal = "WAL" if shared_memory else "DELETE"
+        connection.executescript(
+            f"PRAGMA synchronous=OFF; PRAGMA journal_mode=OFF; {script}; "
+            f"PRAGMA journal_mode={journal}"
+        )
+    draft.rename(path)
+
+
+class _Connection:
+    def __init__(self, path: Path, timeout: float) -> None:
+        self.lock = threading.Lock()
+        self._uri, self._timeout = f"{path.as_uri()}?mode=rw", timeout
+        self._open: sqlite3.Connection | None = None
+        with _registry_lock:
+            _connections.add(self)
+
+    @contextmanager
+    def use(self) -> Iterator[sqlite3.Connection]:
+        if not self.lock.acquire(timeout=DEADLINE):
+            raise TimeoutError("the index is busy")
+        try:
+            with _as_faults():
+                self._open = self._open or self._connect()
+                yield self._open
+        finally:
+            self.lock.release()
+
+    def close(self) -> None:
+        if self._open:
+            self._open.close()
+            self._open = None
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True
+        )
+        # Nothing is synced: an index is rebuilt when lost, and never vouches for a file's bytes.
+        connection.executescript(
+            "PRAGMA synchronous=OFF; PRAGMA temp_store=MEMORY; PRAGMA cache_size=-8192;"
+            "PRAGMA wal_autocheckpoint=128; PRAGMA journal_size_limit=524288"
+        )
+        return connection
+
+
+@contextmanager
+def _as_faults() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+        fault = DamagedDatabaseError if code in _DAMAGE else OSError
+        raise fault(errno.EIO, f"index: {error}") from error
+    except (ValueError, TypeError) as error:  # a damaged row that SQLite itself accepts
+        raise DamagedDatabaseError(errno.EIO, f"index: {error}") from error
+
+
+# A connection that crossed a fork would believe that it holds its parent's locks.
+_connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
+_registry_lock = threading.Lock()
+_paused: list[_Connection] = []
+
+
+def _pause() -> None:
+    _registry_lock.acquire()
+    for connection in list(_connections):
+        connection.lock.acquire()
+        _paused.append(connection)
+        connection.close()
+
+
+def _resume() -> None:
+    while _paused:
+        _paused.pop().lock.release()
+    _registry_lock.release()
+
+
+os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)

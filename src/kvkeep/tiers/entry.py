@@ -1,0 +1,74 @@
+"""Entries: consecutive blocks of one layer group, kept together and findable one by one."""
+
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvkeep.arrays import KEY_BYTES, Bytes
+
+PAGE = 4096
+"""Direct I/O wants addresses, offsets and sizes in multiples of this."""
+MAX_BLOCKS = 128
+"""So that an entry's keys and checksums fit in a header of one page."""
+
+_FIELDS = struct.Struct("<16s16s16sQQ")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    namespace: bytes
+    tenant: bytes
+    parent: bytes
+    """The key of the block before the first; zeros at the head of a chain."""
+    depth: int
+    """How many tokens precede the first block."""
+    block_bytes: int
+    keys: bytes
+
+    @property
+    def blocks(self) -> int:
+        return len(self.keys) // KEY_BYTES
+
+    @property
+    def size(self) -> int:
+        """The bytes that it occupies: its blocks, then zeros up to a whole page."""
+        return whole_pages(self.blocks * self.block_bytes)
+
+    def rows(self, data: Bytes) -> Bytes:
+        """The entry's bytes, one block a row."""
+        return data[: self.blocks * self.block_bytes].reshape(self.blocks, self.block_bytes)
+
+    def label(self) -> bytes:
+        """The entry as indexes and file headers record it."""
+        fields = (self.namespace, self.tenant, self.parent, self.depth, self.block_bytes)
+        return _FIELDS.pack(*fields) + self.keys
+
+    @classmethod
+    def from_label(cls, label: bytes) -> "Entry":
+        blocks, extra = divmod(len(label) - _FIELDS.size, KEY_BYTES)
+        if extra or not 1 <= blocks <= MAX_BLOCKS:
+            raise ValueError(f"{len(label)} bytes are not an entry's label")
+        namespace, tenant, parent, depth, block_bytes = _FIELDS.unpack_from(label)
+        return cls(namespace, tenant, parent, depth, block_bytes, label[_FIELDS.size :])
+
+
+class Slot(NamedTuple):
+    """An entry's place in a tier."""
+
+    id: int
+    """Never used twice, so it is also the generation of the place."""
+    place: int
+    entry: Entry
+
+
+class Hit(NamedTuple):
+    """`length` consecutive blocks of a slot, from `row` on, match the keys asked from `at` on."""
+
+    slot: Slot
+    row: int
+    at: int
+    length: int
+
+
+def whole_pages(size: int) -> int:
+    return -(-size // PAGE) * PAGE

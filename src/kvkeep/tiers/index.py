@@ -1,0 +1,287 @@
+"""Which entries a tier holds, where, and which go first: one record for all its processes.
+
+An entry is reserved, filled, then published. Until then it belongs to its owner: nobody finds or
+evicts it, and it is reclaimed only when that owner is dead.
+
+Whoever uses a chain gives all its entries one stamp, and among equal stamps the deepest goes
+first. No entry is then older than those after it, so chains are evicted from the tail.
+"""
+
+import itertools
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvkeep.arrays import KEY_BYTES, Keys, Mask, as_keys
+from kvkeep.tiers.database import Database, Session
+from kvkeep.tiers.entry import Entry, Hit, Slot
+from kvkeep.tiers.locks import Owner, dead_owners
+from kvkeep.tiers.space import Space
+
+# `blocks.id` is the first half of a key. `locate` compares the whole key with the entry's label.
+_SCHEMA = """
+    CREATE TABLE tier (budget INTEGER, space TEXT, complete INTEGER);
+    CREATE TABLE entries (
+        id INTEGER PRIMARY KEY, place INTEGER, size INTEGER, depth INTEGER, stamp INTEGER,
+        owner TEXT, label BLOB
+    );
+    CREATE INDEX coldest ON entries (stamp, depth DESC) WHERE owner IS NULL;
+    CREATE INDEX reserved ON entries (owner) WHERE owner IS NOT NULL;
+    CREATE TABLE blocks (id INTEGER PRIMARY KEY, entry INTEGER);
+"""
+_SLOTS = "SELECT json_group_array(json_array(id, place, hex(label))) FROM"
+_EACH = "(SELECT value FROM json_each(?))"
+_MOST_VICTIMS = 4096  # a transaction, so that the lock is never held for long
+_RECLAIM_EVERY = 1.0  # seconds
+
+
+def schema(budget: int) -> str:
+    return f"{_SCHEMA} INSERT INTO tier VALUES ({budget:d}, 'null', 0)"
+
+
+def new_stamp() -> int:
+    return time.time_ns()
+
+
+class Index:
+    """Every method raises OSError if the database is locked for too long, full or damaged."""
+
+    def __init__(
+        self, database: Database, owners: Path, space: Callable[[int, Any], Space]
+    ) -> None:
+        """`space` takes the budget and the state that it last left, at first None."""
+        self._database, self._owners, self._space = database, owners, space
+        self._owner = Owner(owners)
+        self._ids = itertools.count(secrets.randbits(62))
+        self._next_reclaim = 0.0
+
+    @property
+    def budget(self) -> int:
+        with self._database.reading() as db:
+            return int(db.run("SELECT json(budget) FROM tier"))
+
+    def set_budget(self, budget: int) -> None:
+        with self._database.writing() as db:
+            db.run("UPDATE tier SET budget = ?", budget)
+
+    def contains(self, keys: Keys) -> Mask:
+        with self._database.reading() as db:
+            absent = db.run(
+                "SELECT json_group_array(key) FROM json_each(?) "
+                "WHERE value NOT IN (SELECT id FROM blocks)",
+                keys[:, 0].tolist(),
+            )
+        present = np.ones(len(keys), bool)
+        present[absent] = False
+        return present
+
+    def locate(self, keys: Keys) -> list[Hit]:
+        with self._database.reading() as db:
+            found = db.run(
+                "SELECT json_group_array(json_array(key, entry)) "
+                "FROM json_each(?) CROSS JOIN blocks ON blocks.id = value",
+                keys[:, 0].tolist(),
+            )
+            ids = list({entry for _, entry in found})
+            slots = {slot.id: slot for slot in _slots(db, f"entries WHERE id IN {_EACH}", ids)}
+        return _hits(keys.tobytes(), [(at, slots[id_]) for at, id_ in found if id_ in slots])
+
+    def surviving(self, ids: list[int]) -> set[int]:
+        """Those of the slots whose place has not been given to another entry."""
+        with self._database.reading() as db:
+            return _surviving(db, ids)
+
+    def touch(self, keys: Keys, stamp: int) -> None:
+        with self._database.writing() as db:
+            db.run(
+                "UPDATE entries SET stamp = ?1 WHERE stamp < ?1 AND id IN "
+                "(SELECT entry FROM json_each(?2) CROSS JOIN blocks ON blocks.id = value)",
+                stamp,
+                keys[:, 0].tolist(),
+            )
+
+    def reserve(self, entries: Sequence[Entry], stamp: int) -> list[Slot]:
+        """Slots for the leading `entries`, as far as older entries can make room for them."""
+        if time.monotonic() >= self._next_reclaim:
+            self.reclaim()
+        slots: list[Slot] = []
+        with self._accounting() as (db, space):
+            coldest = _coldest(db, stamp, page=len(entries) + 4)
+            victims: list[Slot] = []
+            for entry in itertools.takewhile(lambda e: space.could_hold(e.size), entries):
+                while (place := space.take(entry.size)) is None:
+                    if (victim := next(coldest, None)) is None:
+                        break
+                    space.give(victim)
+                    victims.append(victim)
+                if place is None:
+                    break
+                slots.append(Slot(next(self._ids), place, entry))
+            _delete(db, victims)
+            _insert(db, slots, stamp, self._owner.name)
+        return slots
+
+    def publish(self, slots: Sequence[Slot]) -> None:
+        with self._database.writing() as db:
+            _publish(db, slots)
+
+    def remove(self, slots: Sequence[Slot]) -> None:
+        """Frees published slots, or ones that this process reserved and no longer writes to."""
+        self._free(f"entries WHERE id IN {_EACH}", [slot.id for slot in slots])
+
+    def forget(self, slot: Slot, blocks: Mask) -> None:
+        """Stops offering some blocks of an entry."""
+        with self._database.writing() as db:
+            ids = as_keys(slot.entry.keys)[blocks, 0].tolist()
+            db.run(f"DELETE FROM blocks WHERE id IN {_EACH} AND entry = ?", ids, slot.id)
+
+    def reclaim(self) -> None:
+        """Frees what killed processes had reserved."""
+        self._next_reclaim = time.monotonic() + _RECLAIM_EVERY
+        with dead_owners(self._owners) as names:
+            if names:
+                self._free(f"entries WHERE owner IN {_EACH}", names)
+
+    def trim(self) -> bool:
+        """Evicts towards a budget that was lowered, and says whether it is now met."""
+        with self._accounting() as (db, space):
+            victims = []
+            for victim in _coldest(db, new_stamp(), page=64):
+                if space.take(0) is not None:
+                    break
+                space.give(victim)
+                victims.append(victim)
+            _delete(db, victims)
+        return len(victims) < _MOST_VICTIMS
+
+    @property
+    def complete(self) -> bool:
+        """Whether entries that are older than this index have all been adopted."""
+        with self._database.reading() as db:
+            return bool(db.run("SELECT json(complete) FROM tier"))
+
+    def adopt(self, slots: Sequence[Slot], charge: Callable[[Any, Slot], None]) -> None:
+        """Records entries that exist already. An empty list says that there are no more."""
+        with self._accounting() as (db, space):
+            known = _surviving(db, [slot.id for slot in slots])
+            new = [slot for slot in slots if slot.id not in known]
+            for slot in new:
+                charge(space, slot)
+            _insert(db, new, 0, None)  # one stamp for all, so that tails still go first
+            _publish(db, new)
+            db.run("UPDATE tier SET complete = complete OR ?", not slots)
+
+    def rejoin(self) -> None:
+        """Shows this process as alive again, after the tier's folder was deleted."""
+        if not (self._owners / self._owner.name).exists():
+            self._owner.abandon()
+            self._owner = Owner(self._owners)
+
+    def close(self) -> None:
+        try:
+            self._free("entries WHERE owner = ?", self._owner.name)
+            self._owner.leave()
+        finally:
+            self._owner.abandon()
+            self._database.disconnect()
+
+    def _free(self, source: str, value: object) -> None:
+        with self._accounting() as (db, space):
+            slots = _slots(db, source, value)
+            for slot in slots:
+                space.give(slot)
+            _delete(db, slots)
+
+    @contextmanager
+    def _accounting(self) -> Iterator[tuple[Session, Space]]:
+        with self._database.writing() as db:
+            space = self._space(*db.run("SELECT json_array(budget, json(space)) FROM tier"))
+            yield db, space
+            db.run("UPDATE tier SET space = ?", json.dumps(space.state))
+
+
+def _slots(db: Session, source: str, *values: object) -> list[Slot]:
+    rows = db.run(f"{_SLOTS} {source}", *values)
+    return [Slot(id_, place, Entry.from_label(bytes.fromhex(label))) for id_, place, label in rows]
+
+
+def _surviving(db: Session, ids: list[int]) -> set[int]:
+    return set(db.run(f"SELECT json_group_array(id) FROM entries WHERE id IN {_EACH}", ids))
+
+
+def _coldest(db: Session, stamp: int, page: int) -> Iterator[Slot]:
+    """Published entries outside the chain that was given `stamp`, in the order of eviction."""
+    source = (
+        "(SELECT * FROM entries WHERE owner IS NULL AND stamp != ? "
+        "ORDER BY stamp, depth DESC LIMIT ? OFFSET ?)"
+    )
+    offset = 0
+    while slots := _slots(db, source, stamp, min(page, _MOST_VICTIMS - offset), offset):
+        yield from slots
+        offset += len(slots)
+        page *= 2
+
+
+def _insert(db: Session, slots: Sequence[Slot], stamp: int, owner: str | None) -> None:
+    labels, rows = bytearray(), []
+    for id_, place, entry in slots:
+        label = entry.label()
+        rows.append((id_, place, entry.size, entry.depth, len(labels) + 1, len(label)))
+        labels += label
+    field = "json_extract(value, '$[{}]')".format
+    db.run(
+        f"INSERT INTO entries SELECT {field(0)}, {field(1)}, {field(2)}, {field(3)}, ?, ?, "
+        f"substr(?, {field(4)}, {field(5)}) FROM json_each(?)",
+        stamp,
+        owner,
+        labels,
+        rows,
+    )
+
+
+def _publish(db: Session, slots: Sequence[Slot]) -> None:
+    ids = [slot.id for slot in slots]
+    db.run(f"UPDATE entries SET owner = NULL WHERE id IN {_EACH}", ids)
+    # The join leaves out reservations that were lost with an earlier index.
+    db.run(
+        "INSERT OR REPLACE INTO blocks SELECT block.value, entries.id FROM json_each(?) AS slot "
+        "CROSS JOIN entries ON entries.id = slot.key + 0 CROSS JOIN json_each(slot.value) AS block",
+        json.dumps({slot.id: _block_ids(slot.entry.keys) for slot in slots}),
+    )
+
+
+def _delete(db: Session, slots: Sequence[Slot]) -> None:
+    if slots:
+        ids = [slot.id for slot in slots]
+        blocks = _block_ids(b"".join(slot.entry.keys for slot in slots))
+        db.run(f"DELETE FROM blocks WHERE id IN {_EACH} AND +entry IN {_EACH}", blocks, ids)
+        db.run(f"DELETE FROM entries WHERE id IN {_EACH}", ids)
+
+
+def _block_ids(keys: bytes) -> list[int]:
+    ids: list[int] = as_keys(keys)[:, 0].tolist()
+    return ids
+
+
+def _hits(keys: bytes, found: list[tuple[int, Slot]]) -> list[Hit]:
+    """Joins the blocks that are neighbours both among `keys` and in their entry."""
+    hits: list[Hit] = []
+    for (_, slot), run in itertools.groupby(
+        enumerate(found), lambda item: (item[1][0] - item[0], item[1][1])
+    ):
+        places = [at for _, (at, _) in run]
+        at, stop = places[0], places[-1] + 1
+        while at < stop:
+            for length in (stop - at, 1):
+                offset = slot.entry.keys.find(keys[at * KEY_BYTES : (at + length) * KEY_BYTES])
+                if offset % KEY_BYTES == 0:
+                    hits.append(Hit(slot, offset // KEY_BYTES, at, length))
+                    break
+            at += length
+    return hits

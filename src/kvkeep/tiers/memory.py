@@ -1,0 +1,115 @@
+"""The memory tier: one arena for all processes of a store.
+
+Readers take no pins, so a killed one leaks nothing. They copy, then ask which slots survived.
+"""
+
+import logging
+import os
+import shutil
+from pathlib import Path
+
+from kvkeep import machine
+from kvkeep.arrays import Bytes
+from kvkeep.faults import Faults
+from kvkeep.settings import format_size
+from kvkeep.tiers import arena
+from kvkeep.tiers.database import Database, create_database
+from kvkeep.tiers.entry import PAGE, Slot
+from kvkeep.tiers.index import Index, schema
+from kvkeep.tiers.region import CHUNK, Pin, Region
+from kvkeep.tiers.space import Holes
+from kvkeep.tiers.tier import Tier
+
+log = logging.getLogger("kvkeep")
+
+_DEFAULT_SHARE = 0.2  # of the machine's or the container's memory
+_REMEDY = (
+    "enlarge /dev/shm (Docker: --shm-size; Kubernetes: an emptyDir of medium Memory) "
+    "or lower KVKEEP_MEMORY"
+)
+
+
+class MemoryTier(Tier):
+    name = "memory"
+
+    def __init__(self, store: Path, budget: int | None, faults: Faults) -> None:
+        super().__init__(faults)
+        self._arena: Path | None = None
+        self._region: Region | None = None
+        self._prepared = 0
+        if budget != 0:
+            with faults.tolerated("running without the memory tier"):
+                self._join(store, budget)
+
+    def data(self, slot: Slot) -> Bytes:
+        """The slot's bytes. Raises OSError, and shrinks the tier, if they cannot be backed."""
+        if self._region is None:
+            raise OSError("the memory tier is closed")
+        try:
+            return self._region.view(slot.place, slot.entry.size)
+        except OSError as error:
+            self._faults.report(f"the memory tier shrinks; {_REMEDY}", error)
+            if self._index and (backed := slot.place // CHUNK * CHUNK) < self.budget:
+                self._index.set_budget(backed)
+                self.budget = backed
+            raise
+
+    def prepare(self, upto: int) -> None:
+        """Backs the arena ahead of its use, since first touch is far slower than a copy."""
+        while self._region is not None and self._prepared < min(upto, self.budget):
+            try:
+                self._region.view(self._prepared, 1)
+            except OSError:
+                return  # reported if the memory is ever needed
+            self._prepared += CHUNK
+
+    def pin_with(self, pin: Pin) -> None:
+        if self._region is not None and self._region.pin_with(pin):
+            self._prepared = 0
+
+    def close(self) -> None:
+        super().close()
+        if self._region is not None:
+            self._region.close()
+            self._region = None
+        if self._arena:
+            with self._faults.tolerated("cannot remove the memory tier"):
+                arena.remove_if_unused(self._arena)
+
+    def _join(self, store: Path, asked: int | None) -> None:
+        self._arena = arena.arena_of(store)
+        with arena.joining(self._arena) as instance:
+            data, index = instance / "data", instance / "index.db"
+            if first := not index.exists():
+                size = _affordable(asked)
+                data.touch(mode=0o600)
+                os.truncate(data, Region.file_size(size))
+                create_database(index, schema(size))
+            size = data.stat().st_size - Region.file_size(0)
+            self._region = Region(size, os.open(data, os.O_RDWR))
+            self._index = Index(Database(index), instance / "owners", Holes)
+        self.budget = size
+        if asked and not first and asked // PAGE * PAGE != size:
+            log.warning(
+                "kvkeep: the memory tier keeps the %s that another process opened it with",
+                format_size(size),
+            )
+
+
+def _affordable(asked: int | None) -> int:
+    wanted = asked or int(machine.memory_bytes() * _DEFAULT_SHARE)
+    # NCCL and the engine need shared memory too, and it counts towards a container's limit.
+    available = shutil.disk_usage(arena.ROOT).free // 2
+    if wanted > available:
+        arena.remove_dead_arenas()
+        available = shutil.disk_usage(arena.ROOT).free // 2
+    if available < PAGE:
+        raise OSError(f"shared memory is full: {_REMEDY}")
+    if wanted > available:
+        log.warning(
+            "kvkeep: the memory tier is %s, not %s, so as to leave half of shared memory free: %s",
+            format_size(available),
+            format_size(wanted),
+            _REMEDY,
+        )
+    return min(wanted, available) // PAGE * PAGE

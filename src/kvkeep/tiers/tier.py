@@ -1,0 +1,88 @@
+"""What the tiers have in common. Here a fault turns into a miss."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import numpy as np
+
+from kvkeep.arrays import Keys, Mask
+from kvkeep.faults import Faults
+from kvkeep.tiers.entry import Entry, Hit, Slot
+from kvkeep.tiers.index import Index
+
+
+class Tier:
+    """See `Index` for the life of an entry. A tier without an index is off, and holds nothing."""
+
+    name = "tier"
+
+    def __init__(self, faults: Faults) -> None:
+        self.budget = 0
+        self._faults = faults
+        self._index: Index | None = None
+        self._unreleased: list[Slot] = []
+
+    def __bool__(self) -> bool:
+        return self._index is not None
+
+    def contains(self, keys: Keys) -> Mask:
+        if self._index and len(keys):
+            with self._tolerating():
+                return self._index.contains(keys)
+        return np.zeros(len(keys), bool)
+
+    def locate(self, keys: Keys) -> list[Hit]:
+        if self._index and len(keys):
+            with self._tolerating():
+                return self._index.locate(keys)
+        return []
+
+    def surviving(self, ids: list[int]) -> set[int]:
+        if self._index and ids:
+            with self._tolerating():
+                return self._index.surviving(ids)
+        return set()
+
+    def touch(self, keys: Keys, stamp: int) -> None:
+        if self._index and len(keys):
+            with self._tolerating():
+                self._index.touch(keys, stamp)
+
+    def reserve(self, entries: Sequence[Entry], stamp: int) -> list[Slot] | None:
+        """Slots for as many of the leading entries as fit; None after a fault."""
+        if not (self._index and entries):
+            return []
+        self.release([])
+        with self._tolerating():
+            return self._index.reserve(entries, stamp)
+        return None
+
+    def publish(self, slots: Sequence[Slot]) -> bool:
+        if not (self._index and slots):
+            return True
+        with self._tolerating():
+            self._index.publish(slots)
+            return True
+        self._unreleased += slots
+        return False
+
+    def release(self, slots: Sequence[Slot]) -> None:
+        """Frees slots, now or as soon as the index can be written again."""
+        self._unreleased += slots
+        if self._index and (pending := list(self._unreleased)):
+            with self._tolerating():
+                self._index.remove(pending)
+                for slot in pending:
+                    with suppress(ValueError):  # another thread got there first
+                        self._unreleased.remove(slot)
+
+    def close(self) -> None:
+        if self._index:
+            with self._tolerating():
+                self._index.close()
+            self._index = None
+
+    @contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        with self._faults.tolerated(f"the {self.name} tier's index cannot be used"):
+            yield

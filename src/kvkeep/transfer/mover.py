@@ -1,0 +1,44 @@
+"""What every transfer path provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvkeep.arrays import Bytes, Ints
+
+if TYPE_CHECKING:
+    from kvkeep.layout.pages import Pages
+
+Pin = Callable[[int, int], Callable[[], None]]
+"""Registers host memory (address, size) with a device, and returns the call that undoes it."""
+
+
+class Piece(NamedTuple):
+    """Row `i` of `rows`, which is contiguous host memory, holds the engine's block `blocks[i]`."""
+
+    blocks: Ints
+    rows: Bytes
+
+
+class Mover(ABC):
+    """Copies blocks of `pages`. Several threads call it at once, and each call ends complete."""
+
+    batch_bytes = 16 << 20
+    """How much one call should move."""
+    pin: Pin | None = None
+    """Set where copies are faster from registered host memory."""
+
+    def __init__(self, pages: "Pages") -> None:
+        self.pages = pages
+
+    def fence(self) -> object:
+        """Called on the engine's thread: marks the device work that a copy must wait for."""
+        return None
+
+    @abstractmethod
+    def gather(self, pieces: Sequence[Piece], after: object) -> None:
+        """Copies blocks to rows, once the work before the fence `after` is done."""
+
+    @abstractmethod
+    def scatter(self, pieces: Sequence[Piece], after: object) -> None:
+        """Copies rows to blocks, once the work before the fence `after` is done."""

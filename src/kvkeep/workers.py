@@ -1,0 +1,61 @@
+"""A pool of threads that still works while the interpreter exits.
+
+`ThreadPoolExecutor` refuses work before exit handlers run, which is when pending saves must finish.
+"""
+
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_URGENT, _NORMAL, _STOP = range(3)
+
+
+class Workers:
+    def __init__(self, name: str, count: int) -> None:
+        self.count = count
+        self._order = itertools.count()
+        self._queue: queue.PriorityQueue[tuple[int, int, Any]] = queue.PriorityQueue()
+        # All start now: from Python 3.12 on, no thread can start during exit.
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"kvkeep-{name}", daemon=True)
+            for _ in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def waiting(self) -> int:
+        return self._queue.qsize()
+
+    def submit(self, task: Callable[..., T], *args: object, urgent: bool = False) -> Future[T]:
+        """Tasks start in the order of submission, the urgent ones first."""
+        future: Future[T] = Future()
+        self._queue.put((_URGENT if urgent else _NORMAL, next(self._order), (future, task, args)))
+        return future
+
+    def stop(self, timeout: float | None = None) -> None:
+        """Ends the threads after the queued tasks, waiting up to `timeout` for each thread."""
+        for _ in self._threads:
+            self._queue.put((_STOP, next(self._order), None))
+        for thread in self._threads:
+            thread.join(timeout)
+
+    def _serve(self) -> None:
+        while work := self._queue.get()[2]:
+            _run(*work)
+            del work  # or an idle thread would keep the task's tensors alive
+
+
+def _run(future: Future[T], task: Callable[..., T], args: tuple[object, ...]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            result = task(*args)
+        except BaseException as error:  # noqa: BLE001 - handed to whoever waits for the future
+            future.set_exception(error)
+        else:
+            future.set_result(result)
