@@ -1,1 +1,34 @@
 """The `kvkeep` command."""
+
+import logging
+from importlib import import_module
+
+import click
+
+import kvkeep
+
+# Each is the function of that name in the module of that name. A command's module is imported for
+# `kvkeep --help` too, so it leaves NumPy, torch and the engines until the command runs.
+_COMMANDS = [
+    "generate",
+]
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(kvkeep.__version__, prog_name="kvkeep")
+def main() -> None:
+    """Keeps an LLM's KV cache, so that no prompt prefix is computed twice."""
+    log = logging.getLogger("kvkeep")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO)

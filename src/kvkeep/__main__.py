@@ -1,0 +1,3 @@
+from kvkeep.cli import main
+
+main(prog_name="kvkeep")
