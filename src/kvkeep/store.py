@@ -69,6 +69,10 @@ class Store:
         """Waits for accepted saves, and returns how many were dropped since the last flush."""
         return 0 if self._closed else self._runtime().flush()
 
+    def clear(self) -> None:
+        """Removes every entry, for all processes. Other files in the folder stay."""
+        self._runtime().clear()
+
     def close(self) -> None:
         """Finishes pending saves. It also happens at exit."""
         self._closed = True

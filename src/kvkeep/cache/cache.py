@@ -63,6 +63,10 @@ class Cache:
         load = Load(runtime, self._lanes(runtime, chain, blocks), start)
         return runtime.loaders.submit(load.run)
 
+    def clear(self) -> None:
+        """Removes this model's entries from every tier, for all processes."""
+        self._runtime().clear(self._namespaces)
+
     def _keys(self, chain: Chain) -> list[Keys]:
         if chain.block_tokens != self.block_tokens:
             raise ValueError(

@@ -76,19 +76,18 @@ class Runtime:
             self.prepare_memory()
 
     def flush(self) -> int:
-        started = time.monotonic()
-        copied: Future[Future[None]] = self.saver.submit(self.write_behind.barrier)
-        written = copied.result()  # saves have deadlines of their own
-        while wait([written], timeout=1).not_done:
-            if time.monotonic() - max(started, self.write_behind.last_progress) > _STALL:
-                self.faults.report("saves are dropped", f"{self.folder} does not answer")
-                self.write_behind.give_up()
-                break
+        self._settle()
         return self.write_behind.take_dropped()
+
+    def clear(self, namespaces: Sequence[bytes] | None = None) -> None:
+        self._settle()
+        # The disk first, or a load in between could promote an entry again.
+        self.disk.clear(namespaces)
+        self.memory.clear(namespaces)
 
     def close(self) -> None:
         self.loaders.stop()
-        self.flush()
+        self._settle()
         self.saver.stop()
         self.copiers.stop()
         # These may be stuck on a disk, but by now they cannot touch an engine's memory.
@@ -99,3 +98,13 @@ class Runtime:
         self._gardener.stop()
         self.read_staging.region.close()
         self.write_staging.region.close()
+
+    def _settle(self) -> None:
+        started = time.monotonic()
+        copied: Future[Future[None]] = self.saver.submit(self.write_behind.barrier)
+        written = copied.result()  # saves have deadlines of their own
+        while wait([written], timeout=1).not_done:
+            if time.monotonic() - max(started, self.write_behind.last_progress) > _STALL:
+                self.faults.report("saves are dropped", f"{self.folder} does not answer")
+                self.write_behind.give_up()
+                break

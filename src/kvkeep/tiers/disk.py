@@ -1,12 +1,11 @@
-"""The disk tier: immutable files, and a ledger of them that can always be rebuilt."""
+"""The disk tier: files that are never changed in place, and a ledger that they can rebuild."""
 
 import errno
 import itertools
-import re
-import shutil
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +15,14 @@ from kvkeep.arrays import Bytes, Mask
 from kvkeep.faults import Faults
 from kvkeep.tiers import files
 from kvkeep.tiers.database import DamagedDatabaseError, Database, create_database
-from kvkeep.tiers.entry import Slot
+from kvkeep.tiers.entry import Entry, Slot
+from kvkeep.tiers.folder import Folder, Quota, file_size
 from kvkeep.tiers.index import Index, schema
 from kvkeep.tiers.locks import FileLock
 from kvkeep.tiers.tier import Tier
 
-_DEFAULT_SHARE, _LARGEST_DEFAULT = 0.25, 100 << 30  # of the free space
-_RESERVED_SHARE, _LARGEST_RESERVE = 0.05, 4 << 30  # of the file system, always left free
-_FILE_NAME = re.compile(r"[0-7][0-9a-f]{15}\.(kv|tmp)")
+_ADOPTED_AT_ONCE = 1024
+_NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class DiskTier(Tier):
@@ -32,10 +31,10 @@ class DiskTier(Tier):
     def __init__(
         self, store: Path, budget: int | None, faults: Faults, later: Callable[..., object]
     ) -> None:
-        """`later` runs a call in the background."""
+        """`later` runs a call in the background, ahead of any write that follows."""
         super().__init__(faults)
-        self.folder = store / f"kvkeep-v{files.VERSION}"
-        self._ledger = self.folder / "ledger.db"
+        self._folder = Folder(store)
+        self._ledger = self._folder.path / "ledger.db"
         self._asked, self._later = budget, later
         self._database = Database(self._ledger, self._follow_ledger)
         self._inode: int | None = None
@@ -43,53 +42,61 @@ class DiskTier(Tier):
         if budget != 0:
             with faults.tolerated("running without the disk tier"):
                 self._follow_ledger()
-        if self._index:
-            self.budget = budget or _default_budget(self.folder)
+                self.budget = budget or self._folder.default_budget()
+        if self._index and not budget:
             with self._tolerating():
-                self.budget = budget or self._index.budget
+                self.budget = self._index.budget
+
+    def reserve(self, entries: Sequence[Entry], stamp: int) -> list[Slot] | None:
+        slots = super().reserve(entries, stamp)
+        if entries:
+            self._recycle(slots or [])
+        return slots
 
     def write(self, slot: Slot, data: Callable[[], Bytes], still_valid: Callable[[], bool]) -> bool:
         """Fills and publishes a reserved slot, unless the data changed while it was written."""
-        path = _path(self.folder, slot.id)
-        draft = path.with_suffix(".tmp")
-        with self._faults.tolerated(f"cannot write to {self.folder}"):
-            path.parent.mkdir(mode=0o700, exist_ok=True)
+        with self._writing():
+            draft = self._folder.draft(slot.id)
             files.write_file(draft, slot.entry, data())
             if still_valid():
-                draft.rename(path)
+                draft.rename(self._folder.file(slot.id))
                 return self.publish([slot])
         return False
 
     def read(self, slot: Slot, data: Bytes) -> Mask:
         """Fills `data` and says which blocks are sound. The others are no longer offered."""
-        path = _path(self.folder, slot.id)
+        path = self._folder.file(slot.id)
         sound = np.zeros(slot.entry.blocks, bool)
         try:
             sound = files.read_file(path, slot.entry, data)
-            if not sound.all():
-                self._faults.report("an entry is damaged, and will be recomputed", path)
-        except FileNotFoundError:
-            pass  # evicted since it was located, or deleted by the user
-        except files.NewerFormatError as error:
-            self._faults.report("an entry is left alone", f"{path}: {error}")
-            self._forget(slot, ~sound)
-            return sound
-        except ValueError as error:
-            self._faults.report("an entry is damaged, and will be recomputed", f"{path}: {error}")
-        except OSError as error:
-            self._faults.report(f"cannot read from {self.folder}", error)
-            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-                return sound  # says nothing about the file
-        if not sound.any():
+            if sound.all():
+                return sound
+            problem: object = "a checksum differs"
+        except (OSError, ValueError) as error:
+            problem = error
+        if self.surviving([slot.id]):  # or else it was merely evicted during the read
+            self._faults.report(
+                "an entry is unreadable, and will be recomputed", f"{path}: {problem}"
+            )
+        if sound.any() or isinstance(problem, files.NewerFormatError):
+            self.forget(slot, ~sound)
+        elif getattr(problem, "errno", None) not in _NOT_THE_FILES_FAULT:
             self.release([slot])
-        elif not sound.all():
-            self._forget(slot, ~sound)
         return sound
 
-    def _forget(self, slot: Slot, blocks: Mask) -> None:
-        if self._index:
-            with self._tolerating():
-                self._index.forget(slot, blocks)
+    def release(self, slots: Sequence[Slot]) -> None:
+        super().release(slots)
+        if slots:
+            self._recycle()
+
+    def clear(self, namespaces: Sequence[bytes] | None) -> None:
+        super().clear(namespaces)
+        if self:
+            self._folder.recycle()
+
+    def _recycle(self, new: Sequence[Slot] = ()) -> None:
+        with self._writing():
+            self._folder.recycle(new)
 
     def _follow_ledger(self) -> None:
         """Opens the ledger, and again whenever it, or the whole folder, has been replaced."""
@@ -98,55 +105,56 @@ class DiskTier(Tier):
                 return
         with self._following:
             self._database.disconnect()
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(self.folder / "lock", create=True):
+            self._folder.create()
+            with self._ledger_lock():
                 if not self._ledger.exists():
-                    local = not machine.is_network_folder(self.folder)
-                    script = schema(self._asked or _default_budget(self.folder))
+                    local = not machine.is_network_folder(self._folder.path)
+                    script = schema(self._asked or self._folder.default_budget())
                     create_database(self._ledger, script, shared_memory=local)
                 self._inode = self._ledger.stat().st_ino
             if self._index:
                 self._index.rejoin()
             else:
-                self._index = Index(self._database, self.folder / "owners", self._quota)
-        self._later(self._catch_up)
+                owners = self._folder.path / "owners"
+                self._index = Index(self._database, owners, partial(Quota, self._folder))
+        self._later(self._catch_up, self._index)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, index: Index) -> None:
         """Brings the ledger in line with the files, and the files in line with the budget."""
-        if not (index := self._index):
-            return
         with self._tolerating():
             # A process that names no budget must not shrink the store of one that did.
             if self._asked and self._asked != index.budget:
                 index.set_budget(self._asked)
             if not index.complete:
-                found, total = self._scan(), 0
-                while batch := list(itertools.islice(found, 1024)):
-                    index.adopt(batch, _Quota.charge)
-                    total += sum(_on_disk(slot.entry.size) for slot in batch)
+                found, total = self._stored_entries(), 0
+                while batch := list(itertools.islice(found, _ADOPTED_AT_ONCE)):
+                    index.adopt(batch, Quota.charge)
+                    total += sum(file_size(slot.entry.size) for slot in batch)
                 if not self._asked and total > index.budget:  # the budget went with the ledger
                     index.set_budget(total)
-                index.adopt([], _Quota.charge)
+                index.adopt([], Quota.charge)
             index.reclaim()
-            while not index.trim():
-                pass
+            while index.trim(lambda quota: quota.exceeded):
+                self._recycle()
+            self._recycle()
 
-    def _scan(self) -> Iterator[Slot]:
-        for path in self.folder.glob("??/*"):
-            if not _FILE_NAME.fullmatch(path.name):
-                continue
+    def _stored_entries(self) -> Iterator[Slot]:
+        for id_, path in self._folder.scan():
             try:
-                if path.suffix == ".tmp":
+                if path != self._folder.file(id_):
                     raise ValueError("the write was cut off")
-                yield Slot(int(path.stem, 16), 0, files.read_entry(path))
+                yield Slot(id_, 0, files.read_entry(path))
             except (OSError, files.NewerFormatError):
                 continue
             except ValueError:
-                if not self.surviving([int(path.stem, 16)]):
+                if not self.surviving([id_]):
                     path.unlink(missing_ok=True)
 
-    def _quota(self, budget: int, used: int | None) -> "_Quota":
-        return _Quota(self.folder, budget, used or 0)
+    def _ledger_lock(self) -> FileLock:
+        return FileLock(self._folder.path / "lock", create=True)
+
+    def _writing(self) -> AbstractContextManager[None]:
+        return self._faults.tolerated(f"cannot write to {self._folder.path}")
 
     @contextmanager
     def _tolerating(self) -> Iterator[None]:
@@ -155,52 +163,9 @@ class DiskTier(Tier):
             try:
                 yield
             except DamagedDatabaseError:
-                with FileLock(self.folder / "lock", create=True):
+                with self._ledger_lock():
                     if self._ledger.stat().st_ino == inode:
                         self._ledger.unlink()
+                self._inode = None  # the new ledger may get the old one's number
                 self._follow_ledger()
                 raise
-
-
-class _Quota:
-    """The disk's `Space`: a sum of file sizes, kept under the budget and off the reserve."""
-
-    def __init__(self, folder: Path, budget: int, used: int) -> None:
-        self._folder, self.state = folder, used
-        disk = shutil.disk_usage(folder)
-        reserve = min(int(disk.total * _RESERVED_SHARE), _LARGEST_RESERVE)
-        # On a disk that others have filled, new entries replace old ones but take no more.
-        self._limit = min(budget, used + max(disk.free - reserve, 0))
-
-    def take(self, size: int) -> int | None:
-        if self.state + _on_disk(size) > self._limit:
-            return None
-        self.state += _on_disk(size)
-        return 0
-
-    def give(self, slot: Slot) -> None:
-        # Inside the transaction, so that no kill leaves a file that the ledger does not count.
-        path = _path(self._folder, slot.id)
-        try:
-            path.unlink()
-        except FileNotFoundError:
-            path.with_suffix(".tmp").unlink(missing_ok=True)
-        self.state -= _on_disk(slot.entry.size)
-
-    def could_hold(self, size: int) -> bool:
-        return _on_disk(size) <= self._limit
-
-    def charge(self, slot: Slot) -> None:
-        self.state += _on_disk(slot.entry.size)
-
-
-def _on_disk(size: int) -> int:
-    return size and files.HEADER_BYTES + size
-
-
-def _path(folder: Path, id_: int) -> Path:
-    return folder / f"{id_ & 0xFF:02x}/{id_:016x}.kv"
-
-
-def _default_budget(folder: Path) -> int:
-    return min(int(shutil.disk_usage(folder).free * _DEFAULT_SHARE), _LARGEST_DEFAULT)

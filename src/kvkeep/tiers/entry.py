@@ -9,7 +9,7 @@ from kvkeep.arrays import KEY_BYTES, Bytes
 PAGE = 4096
 """Direct I/O wants addresses, offsets and sizes in multiples of this."""
 MAX_BLOCKS = 128
-"""So that an entry's keys and checksums fit in a header of one page."""
+"""So that an entry's keys and checksums fit in a trailer of one page."""
 
 _FIELDS = struct.Struct("<16s16s16sQQ")
 
@@ -39,7 +39,7 @@ class Entry:
         return data[: self.blocks * self.block_bytes].reshape(self.blocks, self.block_bytes)
 
     def label(self) -> bytes:
-        """The entry as indexes and file headers record it."""
+        """The entry as indexes and files record it."""
         fields = (self.namespace, self.tenant, self.parent, self.depth, self.block_bytes)
         return _FIELDS.pack(*fields) + self.keys
 

@@ -1,6 +1,7 @@
 """The stored format of an entry, as docs/format.md describes it, and its I/O."""
 
 import errno
+import operator
 import os
 import struct
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from kvkeep.arrays import Bytes, Mask
 from kvkeep.tiers.entry import PAGE, Entry
 
 VERSION = 1
-HEADER_BYTES = PAGE
+TRAILER_BYTES = PAGE
+"""It follows the data, because a small first segment costs a direct write a third of its speed."""
 
 _MAGIC = b"kvkeep"
 _START = struct.Struct("<6sHII")  # magic, version, flags, label length
@@ -26,19 +28,19 @@ class NewerFormatError(ValueError):
     """A later release wrote this file, so it is neither read nor removed."""
 
 
-def encode_header(entry: Entry, data: Bytes) -> bytes:
+def encode_trailer(entry: Entry, data: Bytes) -> bytes:
     label = entry.label()
     checksums = b"".join(map(_checksum, entry.rows(data)))
     body = _START.pack(_MAGIC, VERSION, 0, len(label)) + label + checksums
-    body = body.ljust(HEADER_BYTES - _CHECKSUM.size, b"\0")
+    body = body.ljust(TRAILER_BYTES - _CHECKSUM.size, b"\0")
     return body + _checksum(body)
 
 
-def decode_header(header: bytes) -> tuple[Entry, list[bytes]]:
+def decode_trailer(trailer: bytes) -> tuple[Entry, list[bytes]]:
     """The entry and its blocks' checksums. Raises ValueError for anything else."""
-    body = header[: HEADER_BYTES - _CHECKSUM.size]
-    if not body.startswith(_MAGIC) or header[len(body) :] != _checksum(body):
-        raise ValueError("the header is damaged")
+    body = trailer[: TRAILER_BYTES - _CHECKSUM.size]
+    if not body.startswith(_MAGIC) or trailer[len(body) :] != _checksum(body):
+        raise ValueError("the trailer is damaged")
     _, version, flags, label_bytes = _START.unpack_from(body)
     if version != VERSION or flags:
         raise NewerFormatError(f"format {version} with flags {flags} needs a later kvkeep")
@@ -48,30 +50,36 @@ def decode_header(header: bytes) -> tuple[Entry, list[bytes]]:
 
 
 def write_file(path: Path, entry: Entry, data: Bytes) -> None:
-    """`data` is page-aligned and `entry.size` long."""
-    header = _aligned_page()
-    header[:] = np.frombuffer(encode_header(entry, data), np.uint8)
+    """Overwrites the file, if there is one. `data` is page-aligned and `entry.size` long."""
+    trailer = _aligned_page()
+    trailer[:] = np.frombuffer(encode_trailer(entry, data), np.uint8)
     with _opened(path, os.O_WRONLY | os.O_CREAT) as fd:
-        if os.pwritev(fd, [header.data, data.data], 0) != HEADER_BYTES + len(data):
+        if (size := os.pwritev(fd, [data.data, trailer.data], 0)) != len(data) + TRAILER_BYTES:
             raise OSError(errno.ENOSPC, "the write was cut short", str(path))
+        if os.fstat(fd).st_size > size:
+            os.ftruncate(fd, size)
 
 
 def read_file(path: Path, entry: Entry, data: Bytes) -> Mask:
     """Fills `data`, and says which blocks are sound. Raises ValueError if none can be."""
-    header = _aligned_page()
+    trailer = _aligned_page()
     with _opened(path, os.O_RDONLY) as fd:
-        got = os.preadv(fd, [header.data, data.data], 0)
-    stored, checksums = decode_header(header[:got].tobytes())
+        got = os.preadv(fd, [data.data, trailer.data], 0)
+    if got != len(data) + TRAILER_BYTES:
+        raise ValueError("the file is cut short")
+    stored, checksums = decode_trailer(trailer.tobytes())
     if stored != entry:
         raise ValueError("the file holds another entry")
-    whole = (got - HEADER_BYTES) // entry.block_bytes
-    rows = entry.rows(data)
-    return np.array([i < whole and _checksum(rows[i]) == checksums[i] for i in range(len(rows))])
+    return np.array(list(map(operator.eq, map(_checksum, entry.rows(data)), checksums)))
 
 
 def read_entry(path: Path) -> Entry:
     with path.open("rb", buffering=0) as file:
-        return decode_header(file.read(HEADER_BYTES))[0]
+        start = file.seek(max(path.stat().st_size - TRAILER_BYTES, 0))
+        entry, _ = decode_trailer(file.read(TRAILER_BYTES))
+    if entry.size != start:
+        raise ValueError("the file is not as long as its trailer says")
+    return entry
 
 
 def _checksum(data: bytes | Bytes) -> bytes:

@@ -135,6 +135,17 @@ class Index:
         """Frees published slots, or ones that this process reserved and no longer writes to."""
         self._free(f"entries WHERE id IN {_EACH}", [slot.id for slot in slots])
 
+    def clear(self, namespaces: Sequence[bytes] | None) -> None:
+        """Frees the published entries of some namespaces, or of all."""
+        source = (
+            "(SELECT * FROM entries WHERE owner IS NULL AND (?1 IS NULL OR "
+            f"hex(substr(label, 1, {KEY_BYTES})) IN (SELECT value FROM json_each(?1))) "
+            f"LIMIT {_MOST_VICTIMS})"
+        )
+        names = None if namespaces is None else [name.hex().upper() for name in namespaces]
+        while self._free(source, names) == _MOST_VICTIMS:
+            pass
+
     def forget(self, slot: Slot, blocks: Mask) -> None:
         """Stops offering some blocks of an entry."""
         with self._database.writing() as db:
@@ -148,17 +159,16 @@ class Index:
             if names:
                 self._free(f"entries WHERE owner IN {_EACH}", names)
 
-    def trim(self) -> bool:
-        """Evicts towards a budget that was lowered, and says whether it is now met."""
+    def trim(self, exceeded: Callable[[Any], bool]) -> bool:
+        """Evicts some entries if the space is `exceeded`, and says whether it evicted any."""
         with self._accounting() as (db, space):
             victims = []
-            for victim in _coldest(db, new_stamp(), page=64):
-                if space.take(0) is not None:
-                    break
+            coldest = _coldest(db, new_stamp(), page=64)
+            while exceeded(space) and (victim := next(coldest, None)):
                 space.give(victim)
                 victims.append(victim)
             _delete(db, victims)
-        return len(victims) < _MOST_VICTIMS
+        return bool(victims)
 
     @property
     def complete(self) -> bool:
@@ -191,12 +201,13 @@ class Index:
             self._owner.abandon()
             self._database.disconnect()
 
-    def _free(self, source: str, value: object) -> None:
+    def _free(self, source: str, value: object) -> int:
         with self._accounting() as (db, space):
             slots = _slots(db, source, value)
             for slot in slots:
                 space.give(slot)
             _delete(db, slots)
+        return len(slots)
 
     @contextmanager
     def _accounting(self) -> Iterator[tuple[Session, Space]]:

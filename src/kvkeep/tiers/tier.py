@@ -76,6 +76,16 @@ class Tier:
                     with suppress(ValueError):  # another thread got there first
                         self._unreleased.remove(slot)
 
+    def forget(self, slot: Slot, blocks: Mask) -> None:
+        if self._index:
+            with self._tolerating():
+                self._index.forget(slot, blocks)
+
+    def clear(self, namespaces: Sequence[bytes] | None) -> None:
+        """Raises OSError: whoever asks for entries to go must learn if they stay."""
+        if self._index:
+            self._index.clear(namespaces)
+
     def close(self) -> None:
         if self._index:
             with self._tolerating():
