@@ -1,0 +1,29 @@
+"""Contenders take turns, because a machine's speed drifts more than they differ."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from benchmarks.report import progress
+
+Round = Callable[[], Mapping[str, float]]
+"""One turn of a contender, which returns its figure for each measure."""
+
+_WARM_UPS = 2  # first touch of memory and of disk blocks is slow, and a tier must fill up
+
+
+def medians(contenders: Mapping[str, Round], rounds: int) -> dict[str, dict[str, float]]:
+    """By measure, then by contender."""
+    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for number in range(-_WARM_UPS, rounds):
+        for name, turn in contenders.items():
+            figures = turn()
+            shown = ", ".join(f"{measure} {value:.1f}" for measure, value in figures.items())
+            progress(f"{'warm-up' if number < 0 else f'round {number + 1}'}, {name}: {shown}")
+            if number >= 0:
+                for measure, value in figures.items():
+                    samples[measure][name].append(value)
+    return {
+        measure: {name: statistics.median(values) for name, values in by_name.items()}
+        for measure, by_name in samples.items()
+    }

@@ -1,0 +1,82 @@
+"""What a store costs beside its copies: lookups, opening, and memory beyond its budget."""
+
+import multiprocessing
+import re
+import statistics
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.bound import Bound
+from benchmarks.report import Row, progress
+from benchmarks.workload import Workload, seconds
+from kvkeep import Store
+
+_TOKENS = 32_768
+_SMALL_TIER = 256 << 20
+
+
+def run() -> list[Row]:
+    progress(f"saving and loading {_TOKENS:,} tokens")
+    # In a new process, whose peak memory owes nothing to other benchmarks.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        rows = process.submit(_long_prompt, _TOKENS).result()
+    for memory, disk in (("64MiB", "256MiB"), ("1TiB", "1PiB")):
+        times = []
+        for _ in range(5):
+            with tempfile.TemporaryDirectory() as folder:
+                times.append(_opening(folder, memory, disk))
+        what = f"Opening a new store, budgets {memory} and {disk}"
+        rows.append(_at_most(100, "ms", what, statistics.median(times)))
+    return rows
+
+
+def _long_prompt(tokens: int) -> list[Row]:
+    work = Workload(tokens)
+    room = 2 * work.bytes
+    with tempfile.TemporaryDirectory() as folder:
+        before = _process_bytes("VmRSS")
+        with Store(folder, memory=_SMALL_TIER, disk=room) as store:
+            bound = Bound(store, work)
+            bound.save()
+            bound.load()
+        beyond = (_process_bytes("VmHWM") - before - _SMALL_TIER) / 2**20
+        work.verify()
+        what = f"Memory beyond a tier of {_SMALL_TIER >> 20} MiB, prompt of {work.bytes >> 20} MiB"
+        rows = [_at_most(256, "MiB", what, beyond)]
+
+        opening = statistics.median(_opening(folder, None, room) for _ in range(5))
+        rows.append(_at_most(100, "ms", "Opening the store that holds that prompt", opening))
+
+        with Store(folder, memory=work.bytes, disk=room) as store:
+            bound = Bound(store, work)
+            rows.append(_lookup("hit on disk", bound.cache.lookup, work.tokens, tokens))
+            rows.append(_lookup("miss", bound.cache.lookup, work.tokens[::-1], 0))
+            bound.load()  # promotes the prompt
+            rows.append(_lookup("hit in memory", bound.cache.lookup, work.tokens, tokens))
+    return rows
+
+
+def _lookup(case: str, lookup: Callable[[list[int]], int], tokens: list[int], stored: int) -> Row:
+    if (found := lookup(tokens)) != stored:
+        raise AssertionError(f"a lookup found {found} tokens, not {stored}")
+    time = statistics.median(seconds(lambda: lookup(tokens)) for _ in range(101))
+    return _at_most(5, "ms", f"Lookup of {len(tokens):,} tokens, {case}", time * 1e3)
+
+
+def _opening(folder: str, memory: str | None, disk: int | str) -> float:
+    opened = []
+    time = seconds(lambda: opened.append(Store(folder, memory, disk)))
+    opened[0].close()
+    return time * 1e3
+
+
+def _process_bytes(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) << 10
+
+
+def _at_most(limit: int, unit: str, what: str, figure: float) -> Row:
+    return Row(what, unit, figure, goal=f"≤ {limit}", met=figure <= limit)
