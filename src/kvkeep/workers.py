@@ -35,7 +35,7 @@ class Workers:
     def submit(self, task: Callable[..., T], *args: object, urgent: bool = False) -> Future[T]:
         """Tasks start in the order of submission, the urgent ones first."""
         future: Future[T] = Future()
-        self._queue.put((_URGENT if urgent else _NORMAL, next(self._order), (future, task, args)))
+        self._queue.put((_URGENT if urgent else _NORMAL, next(self._order), (future, task, *args)))
         return future
 
     def stop(self, timeout: float | None = None) -> None:
@@ -47,11 +47,12 @@ class Workers:
 
     def _serve(self) -> None:
         while work := self._queue.get()[2]:
-            _run(*work)
+            fulfil(*work)
             del work  # or an idle thread would keep the task's tensors alive
 
 
-def _run(future: Future[T], task: Callable[..., T], args: tuple[object, ...]) -> None:
+def fulfil(future: Future[T], task: Callable[..., T], *args: object) -> None:
+    """Gives `future` the task's outcome, unless it was cancelled first."""
     if future.set_running_or_notify_cancel():
         try:
             result = task(*args)

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict
 
+import numpy as np
+
 from kvkeep.arrays import Keys, Mask
-from kvkeep.cache.job import Blocks, Lane
+from kvkeep.cache.job import Blocks, Lane, Place
 from kvkeep.cache.loading import Load
 from kvkeep.cache.runtime import Runtime
 from kvkeep.cache.saving import Save
@@ -48,20 +50,33 @@ class Cache:
         """The leading tokens that a load would now restore, counting the engine's own `start`."""
         return longest_hit(self.layout, self.stored(chain), start)
 
-    def save(self, chain: Chain, blocks: Sequence[Blocks | None]) -> Future[int]:
+    def save(
+        self, chain: Chain, blocks: Sequence[Blocks | None], at: Place | None = None
+    ) -> Future[int]:
         """Stores each group's addressed blocks. Resolves to the leading tokens that are stored."""
         runtime = self._runtime()
-        save = Save(runtime, self._lanes(runtime, chain, blocks), chain.tenant)
+        save = Save(runtime, self._lanes(runtime, chain, blocks), chain.tenant, at or Place.head())
         return runtime.saver.submit(save.run)
 
-    def load(self, chain: Chain, blocks: Sequence[Blocks | None], start: int = 0) -> Future[int]:
+    def load(
+        self, chain: Chain, blocks: Sequence[Blocks | None], start: int = 0, at: Place | None = None
+    ) -> Future[int]:
         """Restores the longest prefix that the tables have room for, from the token `start` on.
 
         Resolves to its length, never less than `start`. Blocks written past it are zeroed.
         """
         runtime = self._runtime()
         load = Load(runtime, self._lanes(runtime, chain, blocks), start)
-        return runtime.loaders.submit(load.run)
+        return runtime.loaders.submit(load.run, (at or Place.head()).stamp)
+
+    def resume(self, head: Chain) -> Place:
+        """Marks `head` as used, and returns the place `at` which to save or load what follows it.
+
+        Lengths and starts then count within each part, and no call pays for the parts before it.
+        """
+        at = Place.head()
+        self._runtime().touch(np.concatenate(self._keys(head)), at.stamp)
+        return at.after(head)
 
     def clear(self) -> None:
         """Removes this model's entries from every tier, for all processes."""

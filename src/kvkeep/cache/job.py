@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from kvkeep.arrays import Ints, Keys, Mask
+from kvkeep.arrays import Ints, Keys, Mask, as_keys
+from kvkeep.identity.chain import Chain
 from kvkeep.layout.groups import Group
+from kvkeep.tiers.index import new_stamp
 from kvkeep.transfer.mover import Mover, Piece
 
 T = TypeVar("T")
@@ -25,6 +27,24 @@ class Blocks(NamedTuple):
 
     mover: Mover
     table: Sequence[int] | Ints
+
+
+class Place(NamedTuple):
+    """Where a chain begins, for engines that move one prompt in several parts."""
+
+    tokens: int
+    parent: Keys
+    """The hash of the block before, if there is one."""
+    stamp: int
+    """All parts share it, so that eviction sees one chain and takes its tail first."""
+
+    @classmethod
+    def head(cls) -> "Place":
+        return cls(0, as_keys(b""), new_stamp())
+
+    def after(self, part: Chain) -> "Place":
+        parent = part.hashes[-1:] if len(part) else self.parent
+        return Place(self.tokens + part.tokens, parent, self.stamp)
 
 
 @dataclass(eq=False)

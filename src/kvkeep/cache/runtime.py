@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 
 from kvkeep import machine
+from kvkeep.arrays import Keys
 from kvkeep.cache.write_behind import WriteBehind
 from kvkeep.faults import Faults
 from kvkeep.settings import Settings, format_size
@@ -17,7 +18,7 @@ from kvkeep.transfer.mover import Mover
 from kvkeep.workers import Workers
 
 _MOST_COPIERS = 8  # more would add no memory bandwidth
-_READS_IN_FLIGHT = 6
+_READS_IN_FLIGHT = 4
 _LOADS_AT_ONCE = 8
 _STAGING_BYTES = 64 << 20  # for each direction
 _HEADROOM = 128 << 20
@@ -74,6 +75,11 @@ class Runtime:
             self.write_staging.region.pin_with(mover.pin)
             self.memory.pin_with(mover.pin)
             self.prepare_memory()
+
+    def touch(self, chain: Keys, stamp: int) -> None:
+        """Marks entries as used, in the background but ahead of any save that follows."""
+        self.saver.submit(self.memory.touch, chain, stamp)
+        self.write_behind.touch(chain, stamp)
 
     def flush(self) -> int:
         self._settle()

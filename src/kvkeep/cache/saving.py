@@ -8,13 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from kvkeep.arrays import KEY_BYTES, Bytes, Keys, stretches
-from kvkeep.cache.job import Lane, batched
+from kvkeep.arrays import KEY_BYTES, Bytes, Keys, as_keys, stretches
+from kvkeep.cache.job import Lane, Place, batched
 from kvkeep.cache.runtime import Runtime
 from kvkeep.cache.write_behind import Ticket, Write
 from kvkeep.layout.groups import longest_hit
 from kvkeep.tiers.entry import MAX_BLOCKS, Entry, Slot
-from kvkeep.tiers.index import new_stamp
 from kvkeep.transfer.mover import Piece
 
 _ENTRY_BYTES = 8 << 20  # spreads the cost of a file and an index row
@@ -39,8 +38,8 @@ _Copies = list[tuple[_Pack, Slot, Future[bool]]]
 
 
 class Save:
-    def __init__(self, runtime: Runtime, lanes: Sequence[Lane], tenant: bytes) -> None:
-        self._runtime, self._lanes, self._tenant = runtime, lanes, tenant
+    def __init__(self, runtime: Runtime, lanes: Sequence[Lane], tenant: bytes, at: Place) -> None:
+        self._runtime, self._lanes, self._tenant, self._at = runtime, lanes, tenant, at
         moved = sum(int(lane.addressed.sum()) * lane.group.block_bytes for lane in lanes)
         self._deadline = time.monotonic() + _GRACE_SECONDS + moved / _SLOWEST_DISK
         self._copies: list[Future[bool]] = []
@@ -54,7 +53,7 @@ class Save:
         packs = self._pack()
         held = sum(int(mask.sum()) * lane.group.block_bytes for lane, mask in in_memory.items())
         chain = np.concatenate([lane.keys for lane in self._lanes])
-        ticket = Ticket(chain, new_stamp(), held + sum(pack.entry.size for pack in packs))
+        ticket = Ticket(chain, self._at.stamp, held + sum(pack.entry.size for pack in packs))
         if held:
             memory.touch(chain, ticket.stamp)
 
@@ -79,16 +78,17 @@ class Save:
         size = min(_ENTRY_BYTES, min(budgets, default=0) // _ENTRIES_A_TIER)
         packs = []
         for lane in self._lanes:
-            group = lane.group
+            group, before_first = lane.group, self._at.parent ^ as_keys(lane.namespace)
             step = min(max(size // group.block_bytes, 1), MAX_BLOCKS)
             for missing in stretches(lane.addressed & ~self._kept[lane]):
                 for start in missing[::step]:
                     span = slice(start, min(start + step, missing.stop))
+                    parent = lane.keys[start - 1] if start else before_first
                     entry = Entry(
                         namespace=lane.namespace,
                         tenant=self._tenant,
-                        parent=lane.keys[start - 1].tobytes() if start else bytes(KEY_BYTES),
-                        depth=start * group.block_tokens,
+                        parent=parent.tobytes() or bytes(KEY_BYTES),
+                        depth=self._at.tokens + start * group.block_tokens,
                         block_bytes=group.block_bytes,
                         keys=lane.keys[span].tobytes(),
                     )

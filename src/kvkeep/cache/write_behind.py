@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -9,10 +10,11 @@ from dataclasses import dataclass, field
 from kvkeep.arrays import Bytes, Keys, as_keys
 from kvkeep.tiers.disk import DiskTier
 from kvkeep.tiers.entry import Entry, Slot
+from kvkeep.tiers.files import encode_trailer
 from kvkeep.tiers.memory import MemoryTier
 from kvkeep.workers import Workers
 
-_WRITES_IN_FLIGHT = 6
+_STAGES = {"checksum": 2, "write": 4, "commit": 2}  # threads
 _LONGEST_QUEUE = 1024  # saves that are not on disk yet
 _SAFE_SHARE = 0.75  # of the memory tier
 
@@ -46,11 +48,11 @@ class WriteBehind:
     def __init__(self, memory: MemoryTier, disk: DiskTier, dispatcher: Workers) -> None:
         """`dispatcher` has one thread, so that a chain's head gets its room before its tail."""
         self._memory, self._disk, self._dispatcher = memory, disk, dispatcher
-        self._io = Workers("write", _WRITES_IN_FLIGHT if disk else 0)
+        self._stages = [Workers(name, count if disk else 0) for name, count in _STAGES.items()]
         self._changed = threading.Condition()
         self._open: set[Ticket] = set()
         self._current: Ticket | None = None
-        self._in_flight: list[Future[None]] = []
+        self._in_flight: deque[Future[None]] = deque()
         self._dropped = 0
         self.last_progress = time.monotonic()
 
@@ -75,7 +77,12 @@ class WriteBehind:
     def submit(self, ticket: Ticket, writes: Sequence[Write]) -> None:
         with self._changed:
             ticket.pending += len(writes)
-        self._dispatcher.submit(self._dispatch, ticket, writes)
+        # In growing batches, so that the device need not wait for room to be made for them all.
+        start = 0
+        while not start or start < len(writes):
+            stop = 2 * start + 2
+            self._dispatcher.submit(self._dispatch, ticket, writes[start:stop])
+            start = stop
 
     def finish(self, ticket: Ticket) -> None:
         """Says that an admitted save, or one of its writes, is over."""
@@ -111,8 +118,8 @@ class WriteBehind:
                 self.drop(ticket)
 
     def stop(self, timeout: float) -> None:
-        self._dispatcher.stop(timeout)
-        self._io.stop(timeout)
+        for workers in (self._dispatcher, *self._stages):
+            workers.stop(timeout)
 
     def _settle(self) -> None:
         wait(self._in_flight)
@@ -121,7 +128,8 @@ class WriteBehind:
     def _dispatch(self, ticket: Ticket, writes: Sequence[Write]) -> None:
         if ticket is not self._current:
             # Only published entries can be touched, and this chain may extend the last one.
-            self._settle()
+            if self._current and self._current.stamp != ticket.stamp:
+                self._settle()
             self._disk.touch(ticket.chain, ticket.stamp)
             self._current = ticket
         stored = self._disk.contains(as_keys(b"".join(write.entry.keys for write in writes)))
@@ -136,20 +144,36 @@ class WriteBehind:
         if (slots := self._disk.reserve(entries, ticket.stamp)) is None:
             self.drop(ticket)
             slots = []
+        while self._in_flight and self._in_flight[0].done():
+            self._in_flight.popleft()
+        checksummers, writers, committers = self._stages
         for write, slot in zip(needed, slots, strict=False):
-            self._in_flight.append(self._io.submit(self._write, ticket, write, slot))
+            trailer = checksummers.submit(self._checksum, write)
+            draft = writers.submit(self._write, write, slot, trailer)
+            self._in_flight.append(committers.submit(self._commit, ticket, write, slot, draft))
         for write in needed[len(slots) :]:
             ticket.full = True
             self._conclude(ticket, write, written=False)
 
-    def _write(self, ticket: Ticket, write: Write, slot: Slot) -> None:
-        def still_valid() -> bool:
-            return write.source is None or bool(self._memory.surviving([write.source.id]))
+    def _checksum(self, write: Write) -> bytes | None:
+        if write.filled and not write.filled.result():
+            return None
+        return encode_trailer(write.entry, write.data())
 
+    def _write(self, write: Write, slot: Slot, checksummed: Future[bytes | None]) -> bool:
+        if trailer := checksummed.result():
+            self._disk.write(slot, write.data(), trailer)
+        return bool(trailer)
+
+    def _commit(self, ticket: Ticket, write: Write, slot: Slot, drafted: Future[bool]) -> None:
         written = False
         try:
-            if write.filled is None or write.filled.result():
-                written = self._disk.write(slot, write.data, still_valid)
+            with self._disk.writing():
+                # A slot that left memory meanwhile may have given the file another entry's bytes.
+                if drafted.result() and (
+                    write.source is None or self._memory.surviving([write.source.id])
+                ):
+                    written = self._disk.commit(slot)
         finally:
             if not written:
                 self._disk.release([slot])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvkeep.arrays import Mask
+from kvkeep.arrays import Ints, Mask
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Kind:
 
     name: str
     reach: int | None
-    """How many tokens back from the hit's end it needs; None for all of them."""
+    """How many tokens back from the hit's end it needs at most; None for all of them."""
 
     @classmethod
     def full(cls) -> "Kind":
@@ -28,14 +28,24 @@ class Kind:
     @classmethod
     def window(cls, tokens: int) -> "Kind":
         """Attention over the last `tokens` tokens, the one being computed included."""
-        if not isinstance(tokens, int) or tokens < 1:
-            raise ValueError(f"a window must be a positive number of tokens, not {tokens!r}")
-        return cls("window", max(tokens - 1, 1))
+        return cls("window", max(_positive("a window", tokens) - 1, 1))
+
+    @classmethod
+    def chunked(cls, tokens: int) -> "Kind":
+        """Attention within fixed chunks of `tokens` tokens: a hit needs its last chunk."""
+        return cls("chunked", _positive("a chunk", tokens))
 
     @classmethod
     def state(cls) -> "Kind":
         """Recurrent state: a block holds the snapshot at its end, and a hit needs only the last."""
         return cls("state", 1)
+
+    def first_needed(self, lengths: Ints) -> Ints:
+        """For hits of these lengths, the first token that each needs."""
+        if self.reach is None:
+            return np.zeros_like(lengths)
+        back = lengths % self.reach if self.name == "chunked" else np.minimum(lengths, self.reach)
+        return lengths - back
 
 
 @dataclass(frozen=True)
@@ -51,23 +61,22 @@ class Group:
     """Whether every tensor-parallel rank holds the same bytes, as under MLA."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.block_tokens, int) or self.block_tokens < 1:
-            raise ValueError(f"block_tokens must be a positive integer, not {self.block_tokens!r}")
+        _positive("block_tokens", self.block_tokens)
 
     def needed(self, tokens: int) -> range:
         """The blocks that a hit of `tokens` tokens needs."""
         stop = tokens // self.block_tokens
-        return range(max(stop - self._reach_blocks(stop), 0), stop)
+        return range(int(self._first_needed(np.array(stop))), stop)
 
     def serves(self, present: Mask) -> Mask:
         """For n from 0 on, whether the `present` blocks are enough for a hit of n blocks."""
         missing_before = np.concatenate(([0], np.cumsum(~present)))
-        first_needed = np.arange(len(present) + 1) - self._reach_blocks(len(present))
-        enough: Mask = missing_before == missing_before[first_needed.clip(0)]
+        first_needed = self._first_needed(np.arange(len(present) + 1))
+        enough: Mask = missing_before == missing_before[first_needed]
         return enough
 
-    def _reach_blocks(self, blocks: int) -> int:
-        return blocks if self.kind.reach is None else math.ceil(self.kind.reach / self.block_tokens)
+    def _first_needed(self, blocks: Ints) -> Ints:
+        return self.kind.first_needed(blocks * self.block_tokens) // self.block_tokens
 
 
 Layout = Sequence[Group]
@@ -93,3 +102,9 @@ def longest_hit(layout: Layout, present: Sequence[Mask], start: int = 0) -> int:
     common = min(map(len, served))
     lengths = np.flatnonzero(np.logical_and.reduce([mask[:common] for mask in served]))
     return max(int(lengths[-1]) * step, start)
+
+
+def _positive(what: str, tokens: int) -> int:
+    if not isinstance(tokens, int) or tokens < 1:
+        raise ValueError(f"{what} must be a positive number of tokens, not {tokens!r}")
+    return tokens

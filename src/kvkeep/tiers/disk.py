@@ -53,35 +53,42 @@ class DiskTier(Tier):
             self._recycle(slots or [])
         return slots
 
-    def write(self, slot: Slot, data: Callable[[], Bytes], still_valid: Callable[[], bool]) -> bool:
-        """Fills and publishes a reserved slot, unless the data changed while it was written."""
-        with self._writing():
-            draft = self._folder.draft(slot.id)
-            files.write_file(draft, slot.entry, data())
-            if still_valid():
-                draft.rename(self._folder.file(slot.id))
-                return self.publish([slot])
-        return False
+    def writing(self) -> AbstractContextManager[None]:
+        """Tolerates a disk that is full, read-only or gone."""
+        return self._faults.tolerated(f"cannot write to {self._folder.path}")
 
-    def read(self, slot: Slot, data: Bytes) -> Mask:
-        """Fills `data` and says which blocks are sound. The others are no longer offered."""
-        path = self._folder.file(slot.id)
-        sound = np.zeros(slot.entry.blocks, bool)
+    # Writing and reading come in steps, so that the threads which feed the device do nothing else.
+
+    def write(self, slot: Slot, data: Bytes, trailer: bytes) -> None:
+        """Drafts a reserved slot's file. Raises OSError."""
+        files.write_file(self._folder.draft(slot.id), data, trailer)
+
+    def commit(self, slot: Slot) -> bool:
+        """Names and publishes a draft. Raises OSError."""
+        self._folder.draft(slot.id).rename(self._folder.file(slot.id))
+        return self.publish([slot])
+
+    def read(self, slot: Slot, data: Bytes) -> list[bytes] | None:
+        """Fills `data`, which is not to be trusted until `verify` has seen the result."""
         try:
-            sound = files.read_file(path, slot.entry, data)
-            if sound.all():
-                return sound
-            problem: object = "a checksum differs"
+            return files.read_file(self._folder.file(slot.id), slot.entry, data)
         except (OSError, ValueError) as error:
-            problem = error
-        if self.surviving([slot.id]):  # or else it was merely evicted during the read
-            self._faults.report(
-                "an entry is unreadable, and will be recomputed", f"{path}: {problem}"
-            )
-        if sound.any() or isinstance(problem, files.NewerFormatError):
-            self.forget(slot, ~sound)
-        elif getattr(problem, "errno", None) not in _NOT_THE_FILES_FAULT:
-            self.release([slot])
+            self._report_unreadable(slot, error)
+            if isinstance(error, files.NewerFormatError):
+                self.forget(slot, np.ones(slot.entry.blocks, bool))
+            elif getattr(error, "errno", None) not in _NOT_THE_FILES_FAULT:
+                self.release([slot])
+            return None
+
+    def verify(self, slot: Slot, data: Bytes, checksums: list[bytes]) -> Mask:
+        """Says which blocks are sound. The others are no longer offered."""
+        sound = files.sound_blocks(slot.entry, data, checksums)
+        if not sound.all():
+            self._report_unreadable(slot, "a checksum differs")
+            if sound.any():
+                self.forget(slot, ~sound)
+            else:
+                self.release([slot])
         return sound
 
     def release(self, slots: Sequence[Slot]) -> None:
@@ -94,8 +101,15 @@ class DiskTier(Tier):
         if self:
             self._folder.recycle()
 
+    def _report_unreadable(self, slot: Slot, cause: object) -> None:
+        if self.surviving([slot.id]):  # or else it was merely evicted during the read
+            path = self._folder.file(slot.id)
+            self._faults.report(
+                "an entry is unreadable, and will be recomputed", f"{path}: {cause}"
+            )
+
     def _recycle(self, new: Sequence[Slot] = ()) -> None:
-        with self._writing():
+        with self.writing():
             self._folder.recycle(new)
 
     def _follow_ledger(self) -> None:
@@ -152,9 +166,6 @@ class DiskTier(Tier):
 
     def _ledger_lock(self) -> FileLock:
         return FileLock(self._folder.path / "lock", create=True)
-
-    def _writing(self) -> AbstractContextManager[None]:
-        return self._faults.tolerated(f"cannot write to {self._folder.path}")
 
     @contextmanager
     def _tolerating(self) -> Iterator[None]:

@@ -49,10 +49,10 @@ def decode_trailer(trailer: bytes) -> tuple[Entry, list[bytes]]:
     return entry, [checksums[i * step : (i + 1) * step] for i in range(entry.blocks)]
 
 
-def write_file(path: Path, entry: Entry, data: Bytes) -> None:
-    """Overwrites the file, if there is one. `data` is page-aligned and `entry.size` long."""
+def write_file(path: Path, data: Bytes, encoded_trailer: bytes) -> None:
+    """Overwrites the file, if there is one. `data` is a whole number of aligned pages."""
     trailer = _aligned_page()
-    trailer[:] = np.frombuffer(encode_trailer(entry, data), np.uint8)
+    trailer[:] = np.frombuffer(encoded_trailer, np.uint8)
     with _opened(path, os.O_WRONLY | os.O_CREAT) as fd:
         if (size := os.pwritev(fd, [data.data, trailer.data], 0)) != len(data) + TRAILER_BYTES:
             raise OSError(errno.ENOSPC, "the write was cut short", str(path))
@@ -60,8 +60,8 @@ def write_file(path: Path, entry: Entry, data: Bytes) -> None:
             os.ftruncate(fd, size)
 
 
-def read_file(path: Path, entry: Entry, data: Bytes) -> Mask:
-    """Fills `data`, and says which blocks are sound. Raises ValueError if none can be."""
+def read_file(path: Path, entry: Entry, data: Bytes) -> list[bytes]:
+    """Fills `data` and returns the checksums that it should have. Raises ValueError if damaged."""
     trailer = _aligned_page()
     with _opened(path, os.O_RDONLY) as fd:
         got = os.preadv(fd, [data.data, trailer.data], 0)
@@ -70,6 +70,10 @@ def read_file(path: Path, entry: Entry, data: Bytes) -> Mask:
     stored, checksums = decode_trailer(trailer.tobytes())
     if stored != entry:
         raise ValueError("the file holds another entry")
+    return checksums
+
+
+def sound_blocks(entry: Entry, data: Bytes, checksums: list[bytes]) -> Mask:
     return np.array(list(map(operator.eq, map(_checksum, entry.rows(data)), checksums)))
 
 
