@@ -1,21 +1,20 @@
 """Times a HiCache storage back end through SGLang's own host pool and cache controller.
 
-    .envs/sglang/bin/python -m benchmarks.sglang_hicache --backend file --page-size 16
+    .envs/sglang/bin/python -m benchmarks.sglang_hicache --compare --page-size 16
 
 The KV has Llama-3-8B's shape. Every repetition has fresh keys and bytes, and every read is compared
 with what was written. Reads include their lookup; writes include `flush()` where there is one.
-Prints one JSON object of medians, in which 1 GB is 1e9 bytes.
+Prints one JSON object of medians, in which 1 GB is 1e9 bytes. Files go under TMPDIR.
 """
 
 import argparse
 import ctypes
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 from envs.sglang_cpu.rig import LAYOUTS, Rig
@@ -23,6 +22,13 @@ from envs.sglang_cpu.rig import LAYOUTS, Rig
 # isort: split
 import torch
 from sglang.srt.mem_cache.utils import get_hash_str
+
+from benchmarks.contest import medians
+from benchmarks.limits import Device, Memcpy
+from benchmarks.workload import drop_page_cache
+from kvkeep.engines.sglang.launch import EXTRA_CONFIG
+
+BACKENDS = {"kvkeep": ("dynamic", EXTRA_CONFIG), "file": ("file",)}
 
 
 def time_set(rig, keys, pages):
@@ -59,13 +65,6 @@ def page_starts(rig):
     return rig.slots[:: rig.host.page_size].tolist()
 
 
-def drop_page_cache(folder):
-    for path in filter(Path.is_file, Path(folder).rglob("*")):
-        with path.open("rb") as file:
-            os.fsync(file)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def keep_freed_memory():
     """Makes glibc reuse freed buffers, as torch's pinned allocator does on a GPU server.
 
@@ -77,42 +76,62 @@ def keep_freed_memory():
     libc.mallopt(m_mmap_max, 0)
 
 
-def measure(backend, page_size, args):
-    rig = Rig(args.tokens, page_size, args.layout)
-    elements = rig.host.get_dummy_flat_data_page().numel()
-    pages = torch.randn(args.tokens // page_size, elements, dtype=torch.bfloat16)
-    gigabytes, samples = pages.nbytes / 1e9, defaultdict(list)
-    with tempfile.TemporaryDirectory(prefix="hicache-", dir=args.dir) as folder:
+def round_trip(rig, pages, backend):
+    pages.view(torch.int16).add_(1)  # so that stale or deduplicated data cannot pass
+    keys = get_hash_str(list(range(len(rig.slots))), os.urandom(32).hex(), rig.host.page_size)
+    gigabytes = pages.nbytes / 1e9
+    with tempfile.TemporaryDirectory(prefix="hicache-") as folder:
         os.environ["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = folder
-        rig.attach(backend)
-        for _ in range(args.reps):
-            pages.view(torch.int16).add_(1)  # so that stale or deduplicated data cannot pass
-            keys = get_hash_str(list(range(args.tokens)), os.urandom(32).hex(), page_size)
-            samples["set_gbps"].append(gigabytes / time_set(rig, keys, pages))
-            samples["get_warm_gbps"].append(gigabytes / time_get(rig, keys, pages))
-            samples["exists_keys_per_s"].append(exists_rate(rig, keys))
-            rig.detach()
-            drop_page_cache(folder)
-            rig.attach(backend)
-            samples["get_cold_gbps"].append(gigabytes / time_get(rig, keys, pages))
+        rig.attach(*BACKENDS[backend])
+        figures = {
+            "set_gbps": gigabytes / time_set(rig, keys, pages),
+            "get_warm_gbps": gigabytes / time_get(rig, keys, pages),
+            "exists_keys_per_s": exists_rate(rig, keys),
+        }
         rig.detach()
-    return {name: round(statistics.median(values), 2) for name, values in samples.items()}
+        drop_page_cache(Path(folder))
+        rig.attach(*BACKENDS[backend])
+        figures["get_cold_gbps"] = gigabytes / time_get(rig, keys, pages)
+        rig.detach()
+    return figures
+
+
+def hardware(size, folder):
+    device, memcpy = Device(size, folder / "device"), Memcpy(size)
+
+    def on_device(in_flight):
+        rates = device.round_trip(in_flight)
+        return {"set_gbps": rates["save"], "get_cold_gbps": rates["load"]}
+
+    limits = {f"device, {n} in flight": partial(on_device, n) for n in (4, 16)}
+    return limits | {"memcpy": lambda: {"get_warm_gbps": memcpy.whole()["load"]}}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", default="file", choices=["file"])
+    parser.add_argument("--backend", default="kvkeep", choices=BACKENDS)
+    parser.add_argument("--compare", action="store_true", help="add `file` and the hardware")
     parser.add_argument("--page-size", type=int, default=64)
     parser.add_argument("--layout", default=LAYOUTS[0], choices=LAYOUTS)
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--reps", type=int, default=5)
-    parser.add_argument("--dir", help="where to make the temporary data folder")
     args = parser.parse_args()
     if min(args.tokens, args.page_size, args.reps) < 1 or args.tokens % args.page_size:
         parser.error("sizes must be positive, and --tokens a multiple of --page-size")
     torch.set_num_threads(1)  # as in the scheduler process of a GPU server
     keep_freed_memory()
-    print(json.dumps(vars(args) | measure(args.backend, args.page_size, args)))
+
+    rig = Rig(args.tokens, args.page_size, args.layout)
+    elements = rig.host.get_dummy_flat_data_page().numel()
+    pages = torch.randn(args.tokens // args.page_size, elements, dtype=torch.bfloat16)
+    with tempfile.TemporaryDirectory() as folder:
+        contenders = {args.backend: partial(round_trip, rig, pages, args.backend)}
+        if args.compare:
+            contenders["file"] = partial(round_trip, rig, pages, "file")
+            contenders |= hardware(pages.nbytes, Path(folder))
+        results = medians(contenders, args.reps)
+    own = {measure: figures.pop(args.backend) for measure, figures in results.items()}
+    print(json.dumps(own | {"others": results}))
 
 
 if __name__ == "__main__":

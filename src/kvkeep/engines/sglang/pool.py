@@ -1,0 +1,79 @@
+"""One of SGLang's host pools, and its pages in the store."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvkeep.arrays import Mask
+from kvkeep.cache.cache import Cache
+from kvkeep.cache.job import Blocks, Place
+from kvkeep.engines.sglang.layout import flat_pages, page_views
+from kvkeep.identity.chain import Chain
+from kvkeep.identity.model import Model
+from kvkeep.layout.groups import Kind
+from kvkeep.layout.pages import Pages
+from kvkeep.store import Store
+from kvkeep.transfer.choice import mover_for
+
+Keys = Sequence[str]
+
+
+class Pool:
+    """Stored page by page, whatever its hit rule: SGLang names that anew in each lookup."""
+
+    def __init__(self, store: Store, name: str, host: Any, page_tokens: int, replicated: bool):
+        self._store, self._page_tokens, self._page_slots = store, page_tokens, host.page_size
+        self._views = {f"{name}: {about}": view for about, view in page_views(host).items()}
+        self._mover = mover_for(Pages(self._views))
+        self._group = self._mover.pages.group(Kind.full(), page_tokens, replicated=replicated)
+        self.page_bytes = self._group.block_bytes
+        self._caches: dict[Model, Cache] = {}
+        self._last_call = threading.local()
+
+    def stored(self, model: Model, keys: Keys) -> Mask:
+        return self.cache(model).stored(self._chain(keys))[0]
+
+    def move(
+        self, model: Model, keys: Keys, slots: torch.Tensor, prefix: Keys, *, save: bool
+    ) -> int:
+        """Saves or loads the pages that follow `prefix`. Returns how many lead without a gap."""
+        if len(slots) != len(keys) * self._page_slots:
+            raise ValueError(f"{len(slots)} host slots cannot hold {len(keys)} pages")
+        cache, chain = self.cache(model), self._chain(keys)
+        # SGLang cuts one tensor of slots into batches. Going on from the last batch, without
+        # another look at the prefix, keeps the cost linear and the whole chain of one age.
+        last, place = getattr(self._last_call, "state", (None, None))
+        if last is None or not _follows(slots, last):
+            place = cache.resume(self._chain(prefix))
+        self._last_call.state = slots, place.after(chain)
+        table = slots.cpu().numpy()[:: self._page_slots] // self._page_slots
+        return self._run(cache, chain, Blocks(self._mover, table), place, save)
+
+    def move_flat(self, model: Model, keys: Keys, rows: torch.Tensor, *, save: bool) -> int:
+        """The same for pages outside the pool: `rows` are bytes, one flat page each."""
+        blocks = Blocks(mover_for(flat_pages(self._views, rows)), np.arange(len(keys)))
+        return self._run(self.cache(model), self._chain(keys), blocks, None, save)
+
+    def clear(self) -> None:
+        for cache in list(self._caches.values()):
+            cache.clear()
+
+    def cache(self, model: Model) -> Cache:
+        if model not in self._caches:
+            self._caches[model] = self._store.open(model, [self._group])
+        return self._caches[model]
+
+    def _run(self, cache: Cache, chain: Chain, blocks: Blocks, at: Place | None, save: bool) -> int:
+        done = cache.save(chain, [blocks], at=at) if save else cache.load(chain, [blocks], at=at)
+        return done.result() // self._page_tokens
+
+    def _chain(self, keys: Keys) -> Chain:
+        return Chain.from_keys(map(str.encode, keys), self._page_tokens)
+
+
+def _follows(slots: torch.Tensor, last: torch.Tensor) -> bool:
+    same_tensor = slots._base is not None and slots._base is last._base
+    return same_tensor and slots.storage_offset() == last.storage_offset() + len(last)

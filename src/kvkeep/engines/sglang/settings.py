@@ -1,0 +1,34 @@
+"""The store that SGLang's own settings ask for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sglang.srt.environ import envs
+
+from kvkeep import machine
+from kvkeep.settings import Settings
+from kvkeep.store import Store
+
+# SGLang's host pool is the large memory tier. This one only has to let writes run ahead of the
+# disk, and to hand fresh pages to other ranks and replicas.
+_LARGEST_DEFAULT_MEMORY, _DEFAULT_MEMORY_SHARE = 2 << 30, 0.1
+
+
+def open_store(extra: Mapping[str, Any]) -> Store:
+    """kvkeep's keys in the extra config come first, then the `file` back end's settings."""
+    folder = (
+        extra.get("dir")
+        or envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get()
+        or extra.get("file_storage_path")
+    )
+    memory = Settings.resolve(memory=extra.get("memory")).memory
+    if memory is None:
+        memory = min(_LARGEST_DEFAULT_MEMORY, int(machine.memory_bytes() * _DEFAULT_MEMORY_SHARE))
+    return Store(folder or None, memory, extra.get("disk", _max_size(extra)), extra.get("remote"))
+
+
+def _max_size(extra: Mapping[str, Any]) -> str | None:
+    size = str(extra.get("max_size", envs.SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE.get()) or 0).strip()
+    if size in ("", "0"):  # no limit there, so the default here
+        return None
+    return f"{size}B" if size.endswith("i") else size

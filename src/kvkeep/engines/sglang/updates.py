@@ -1,0 +1,87 @@
+"""Notices that a running SGLang gets other weights, of which it tells no storage back end.
+
+Every update reaches the scheduler as a request, and every flush of SGLang's own cache resets its
+controller. Those two calls are watched.
+"""
+
+import functools
+import logging
+import os
+import re
+import secrets
+import traceback
+from typing import Any
+
+from sglang.srt.managers.cache_controller import HiCacheController
+from sglang.srt.runtime_context import get_exec
+from sglang.utils import TypeBasedDispatcher
+
+log = logging.getLogger("kvkeep")
+
+_BRINGS_KV = re.compile(r"(Batch)?Tokenized\w+ReqInput|ContinueGenerationReqInput")
+_BRINGS_WEIGHTS = re.compile(r"(UpdateWeights?From\w+|(Begin|End)WeightUpdate)ReqInput")
+
+
+class Updates:
+    """Changed by the scheduler's thread alone. Other threads read `epoch`."""
+
+    def __init__(self, *, missed_some: bool) -> None:
+        # The ranks of one launch share an id, so that all still read the KV that one of them wrote.
+        self.run = os.environ.get("SGLANG_RUN_ID") or secrets.token_hex(16)
+        self._count = int(missed_some)
+        self._holds_kv = missed_some
+        self.epoch: int | None = self._count
+        """0 for the weights as loaded. None while SGLang holds KV that earlier weights computed:
+        it would write that, and all that it computes on top, under the same keys as the new."""
+
+    def before(self, request: object) -> None:
+        if _BRINGS_KV.fullmatch(type(request).__name__):
+            self._holds_kv = True
+        elif _changes_weights(request):
+            self._count += 1
+            self.epoch = None if self._holds_kv else self._count
+
+    def after(self, request: object, reply: object) -> None:
+        if not _changes_weights(request):
+            return
+        if not getattr(reply, "success", True):
+            self.run = secrets.token_hex(16)  # what the weights now are, no other rank knows
+        if self.epoch is None:
+            log.warning("kvkeep: the weights may have changed: storage rests until /flush_cache")
+
+    def flushed(self) -> None:
+        """SGLang's threads have ended by now, and their queues are empty."""
+        self._holds_kv = False
+        self.epoch = self._count
+
+
+@functools.cache
+def watch() -> Updates:
+    """SGLang calls this at start-up, as a plugin, so that a later attach has missed nothing."""
+    dispatch, reset = TypeBasedDispatcher.__call__, HiCacheController.reset
+    serving = any(frame.f_code is dispatch.__code__ for frame, _ in traceback.walk_stack(None))
+    updates = Updates(missed_some=serving)
+
+    def watched_dispatch(dispatcher: object, request: object) -> object:
+        updates.before(request)
+        reply = dispatch(dispatcher, request)
+        updates.after(request, reply)
+        return reply
+
+    def watched_reset(controller: object) -> None:
+        reset(controller)
+        updates.flushed()
+
+    TypeBasedDispatcher.__call__, HiCacheController.reset = watched_dispatch, watched_reset
+    return updates
+
+
+def _changes_weights(request: Any) -> bool:
+    match type(request).__name__:
+        case "ReleaseMemoryOccupationReqInput":
+            released = not request.tags or "weights" in request.tags
+            return released and not get_exec().features.enable_weights_cpu_backup
+        case "CheckWeightsReqInput":
+            return bool(request.action == "reset_tensors")
+        case name:
+            return bool(_BRINGS_WEIGHTS.fullmatch(name))
