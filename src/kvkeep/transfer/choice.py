@@ -3,6 +3,7 @@
 import logging
 
 import numpy as np
+import torch
 
 from kvkeep.arrays import Bytes
 from kvkeep.layout.pages import Pages, block_bytes_of, run_length
@@ -18,38 +19,54 @@ _proven: dict[object, type[Mover]] = {}
 
 def mover_for(pages: Pages) -> Mover:
     """Leaves the engine's memory alone, so this is safe while the engine runs."""
-    path = _fastest_path(pages)
-    case = (path, pages.signature, pages.parts[0].device)
+    fast = _suits_a_kernel(pages)
+    case = (fast, pages.signature, pages.parts[0].device)
     if case not in _proven:
-        if not _round_trips(path, pages):
-            if path is PortableMover or not _round_trips(PortableMover, pages):
-                raise RuntimeError(f"copies on {pages.parts[0].device} do not keep every bit")
-            log.warning("kvkeep: %s failed its round trip; using torch indexing", path.__name__)
-            path = PortableMover
-        _proven[case] = path
+        _proven[case] = _kernel_or_portable(pages) if fast else _prove(PortableMover, pages)
     return _proven[case](pages)
 
 
-def _fastest_path(pages: Pages) -> type[Mover]:
+def _suits_a_kernel(pages: Pages) -> bool:
     runs = sum(block_bytes_of(part) // run_length(part) for part in pages.parts)
-    devices = {part.device for part in pages.parts}
-    if len(devices) > 1 or pages.block_bytes < runs * _SHORTEST_MEAN_RUN:
-        return PortableMover
-    if devices.pop().type == "cpu":
+    device, *others = {part.device for part in pages.parts}
+    # torch calls AMD's devices "cuda" too.
+    known = device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
+    return known and not others and pages.block_bytes >= runs * _SHORTEST_MEAN_RUN
+
+
+def _kernel_or_portable(pages: Pages) -> type[Mover]:
+    device = pages.parts[0].device
+    try:
+        return _prove(_kernel_path(device), pages)
+    except Exception as error:  # noqa: BLE001 - a missing or broken compiler may raise anything
+        log.warning(
+            "kvkeep: copies on %s use torch indexing, which is slower, as the kernel failed: %r",
+            device,
+            error,
+        )
+    return _prove(PortableMover, pages)
+
+
+def _kernel_path(device: torch.device) -> type[Mover]:
+    if device.type == "cpu":
         return CpuMover
-    return PortableMover
+    from kvkeep.transfer.cuda import CudaMover  # noqa: PLC0415 - imports Triton
+
+    return CudaMover
 
 
-def _round_trips(path: type[Mover], pages: Pages) -> bool:
+def _prove(path: type[Mover], pages: Pages) -> type[Mover]:
     """Writes a block to a small twin of `pages`, and reads it by this path and by torch."""
     twin = Pages([part.new_empty((2, *part.shape[1:])) for part in pages.parts])
     pattern = np.random.default_rng(0).integers(256, size=(1, twin.block_bytes), dtype=np.uint8)
     mover = path(twin)
     mover.scatter([Piece(np.array([1]), pattern)], mover.fence())
-    return all(np.array_equal(_read(m, 1), pattern) for m in (mover, PortableMover(twin)))
+    if not all(np.array_equal(_read(m, 1), pattern) for m in (mover, PortableMover(twin))):
+        raise RuntimeError(f"copies on {twin.parts[0].device} do not keep every bit")
+    return path
 
 
 def _read(mover: Mover, block: int) -> Bytes:
-    rows = np.empty((1, mover.pages.block_bytes), np.uint8)
+    rows = np.zeros((1, mover.pages.block_bytes), np.uint8)
     mover.gather([Piece(np.array([block]), rows)], mover.fence())
     return rows
