@@ -21,6 +21,13 @@ lint: .venv/.ready
 bench: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready
 	$(BIN)/python -m benchmarks $(ONLY)
 
+# Installs nothing: a GPU machine may have its own torch and no network.
+gpu-check: RUN = PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1 \
+	timeout --verbose 240 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	$(RUN) -m pytest tests/gpu
+	$(RUN) -m benchmarks gpu
+
 .venv/.ready: envs/dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement $< --editable .
