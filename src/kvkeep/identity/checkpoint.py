@@ -31,6 +31,7 @@ def checkpoint_digest(
     revision: str | None,
     memo_dir: Path,
     *,
+    hub_cache: str | None = None,
     unchanged_since: float = math.inf,
 ) -> str | None:
     """Stands for the weights and settings in a folder, a file or a downloaded hub snapshot.
@@ -41,7 +42,7 @@ def checkpoint_digest(
     """
     try:
         root = Path(path_or_repo).expanduser()
-        files = _files(root if root.exists() else _snapshot(str(path_or_repo), revision))
+        files = _files(root if root.exists() else _snapshot(str(path_or_repo), revision, hub_cache))
         if not any(name.endswith(_WEIGHTS) for name in files):
             return None
         content = partial(_content, memos=memo_dir / "checkpoints", since=unchanged_since)
@@ -52,12 +53,14 @@ def checkpoint_digest(
     return digest("checkpoint", contents).hex()
 
 
-def _snapshot(repo: str, revision: str | None) -> Path:
+def _snapshot(repo: str, revision: str | None, cache: str | None) -> Path:
     from huggingface_hub import snapshot_download  # noqa: PLC0415 - comes with the engine
 
     # Asking for no file accepts a snapshot of which the engine fetched only what it needs.
     return Path(
-        snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
+        snapshot_download(
+            repo, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=[]
+        )
     )
 
 

@@ -1,0 +1,198 @@
+"""vLLM's connector interface, translated for the scheduler's side and the workers'."""
+
+import inspect
+import logging
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
+    SupportsHMA,
+)
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from kvkeep.engines.vllm import identity
+from kvkeep.engines.vllm.groups import layer_groups
+from kvkeep.engines.vllm.keys import Hashing
+from kvkeep.engines.vllm.messages import Report, Step
+from kvkeep.engines.vllm.scheduler import Scheduler
+from kvkeep.engines.vllm.worker import Worker, pages_of
+from kvkeep.settings import Settings
+from kvkeep.store import Store
+
+log = logging.getLogger("kvkeep")
+
+KVConnectorMetadata.register(Step)
+KVConnectorWorkerMetadata.register(Report)
+
+
+class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    """Takes the arguments of `kvkeep.Store` from `kv_connector_extra_config`."""
+
+    requires_kv_delivery = False  # a dropped save is only a later miss
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        log.parent = logging.getLogger("vllm")  # for its level, format and destination
+        self._scheduler: Scheduler | None = None
+        self._worker: Worker | None = None
+        self._store: Store | None = None
+        self._invalid_blocks: set[int] = set()
+        settings = self._kv_transfer_config.kv_connector_extra_config
+        if Settings.resolve(**settings).disable:
+            log.info("kvkeep: disabled")
+            return
+        parallel = vllm_config.parallel_config
+        if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+            raise ValueError(
+                "kvkeep: under external_launcher each rank has a scheduler of its own, and they "
+                "would disagree on hits: use --distributed-executor-backend mp or ray"
+            )
+        self._groups = layer_groups(vllm_config, kv_cache_config)
+        self._store = Store(**{name: v for name, v in settings.items() if name != "disable"})
+
+    def shutdown(self) -> None:
+        for part in filter(None, (self._scheduler, self._worker, self._store)):
+            part.close()
+
+    # The scheduler's side.
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        if self._store:
+            config = self._vllm_config
+            hashing = Hashing(
+                math.gcd(*(group.block_tokens for group in self._groups)),
+                config.num_prefill_lookahead_tokens,
+                identity.adapter_settings(config),
+            )
+            self._scheduler = Scheduler(
+                self._store,
+                kv_cache_manager,
+                self._groups,
+                hashing,
+                ranks=config.parallel_config.world_size,
+                saves=self._kv_transfer_config.is_kv_producer,
+            )
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
+        """It is another connector's. The base class would refuse it for a pipeline."""
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if self._scheduler:
+            self._scheduler.admit(request, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        if not self._scheduler:
+            return Step(0)
+        snapshots = scheduler_output.kv_connector_block_state.boundary_state_offloads
+        return self._scheduler.plan(scheduler_output.num_scheduled_tokens, snapshots)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if self._scheduler and (report := connector_output.kv_connector_worker_meta):
+            self._scheduler.receive(report)
+
+    def request_finished(self, request: Any, block_ids: object) -> tuple[bool, None]:
+        if self._scheduler:
+            self._scheduler.finish(request)
+        return False, None
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_push_work(self) -> bool:
+        """Keeps an idle engine stepping until the workers have reported every save."""
+        return bool(self._scheduler and self._scheduler.holds)
+
+    def has_pending_block_frees(self) -> bool:
+        return bool(self._scheduler and self._scheduler.holds.will_free_blocks())
+
+    def reset_cache(self) -> bool:
+        if self._scheduler:
+            self._scheduler.reset()
+        return True
+
+    # The workers' side.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        if not self._store:
+            return
+        engine = _calling_worker()
+        config = engine.vllm_config  # under MultiConnector, this connector has only a copy
+        if config.kv_transfer_config.kv_load_failure_policy != "recompute":
+            raise ValueError(
+                'kvkeep: add "kv_load_failure_policy": "recompute" at the top level of '
+                "--kv-transfer-config, or an evicted or damaged entry would fail its request"
+            )
+        files_digest = partial(identity.files_digest, config, self._store.settings.dir)
+        model = identity.model_of(config, files_digest(identity.configured_at(config)))
+        blocks = self._kv_cache_config.num_blocks
+        groups = [(group, pages_of(kv_caches, group, blocks)) for group in self._groups]
+        self._worker = Worker(self._store, engine, model, groups, files_digest)
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker:
+            self._worker.begin(connector_metadata)
+
+    def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
+        if self._worker:
+            self._worker.start_loads()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only after its whole load."""
+
+    def save_kv_layer(self, *args: object, **kwargs: object) -> None:
+        """All layers are saved at once, which leaves CUDA graphs whole."""
+
+    def wait_for_save(self) -> None:
+        started = self._worker and self._worker.start_saves()
+        if started and self._store and self._kv_transfer_config.kv_role == "kv_producer":
+            self._store.flush()  # a decoder looks for the KV as soon as this step has answered
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        results = KVConnectorTransferResults()
+        loads = self._worker.finished_loads() if self._worker else {}
+        for request_id, (load, tokens) in loads.items():
+            results.finished_recving.add(request_id)
+            # vLLM can keep the part of a load that arrived only if the model has one group.
+            if (
+                len(self._kv_cache_config.kv_cache_groups) == 1
+                and self._groups[0].kind.reach is None
+            ):
+                self._invalid_blocks.update(
+                    load.tables[0][tokens // load.chain.block_tokens :].tolist()
+                )
+            elif tokens < load.chain.tokens:
+                results.failed_recving.add(request_id)
+        return results
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        invalid, self._invalid_blocks = self._invalid_blocks, set()
+        return invalid
+
+    def build_connector_worker_meta(self) -> Report | None:
+        return (self._worker and self._worker.report()) or None
+
+
+def _calling_worker() -> Any:
+    """vLLM gives a connector no way to the model, whose weights are part of every key."""
+    from vllm.v1.worker.worker_base import WorkerBase  # noqa: PLC0415 - only workers need it
+
+    for caller in inspect.stack(context=0):
+        if isinstance(worker := caller.frame.f_locals.get("self"), WorkerBase):
+            return worker
+    raise RuntimeError("kvkeep does not support this version of vLLM: see docs/vllm.md")

@@ -1,0 +1,97 @@
+"""A request's chain: its tokens, and whatever else of the request shapes their KV."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvkeep.engines.vllm.messages import Adapter
+from kvkeep.identity.chain import Chain
+
+_CONTENT_HASH = re.compile(r"(.*:)?[0-9a-f]{64,}")
+
+
+@dataclass(frozen=True)
+class Hashing:
+    """What all of an engine's requests have in common."""
+
+    block_tokens: int
+    lookahead: int = 0
+    """How many later tokens the KV of an EAGLE or MTP draft depends on."""
+    adapter_settings: object = None
+
+
+class RequestKeys:
+    def __init__(self, request: Any, hashing: Hashing, adapter: Future[str | None] | None) -> None:
+        """`adapter` resolves to the digest of the request's LoRA adapter, if it has one."""
+        self._request, self._hashing, self._adapter = request, hashing, adapter
+        self._inputs = [*self._media(), *self._embeddings()]
+        self._last: tuple[object, Chain] | None = None
+        # A name that the client made up for an image may name another in the next run.
+        named = [f for f in request.mm_features if not _CONTENT_HASH.fullmatch(f.identifier)]
+        self._first_named = min((f.mm_position.offset for f in named), default=2**62)
+
+    @property
+    def ready(self) -> bool:
+        return self._adapter is None or self._adapter.done()
+
+    @property
+    def adapter(self) -> Adapter | None:
+        if self._adapter is None or not (content := self._adapter.result()):
+            return None
+        lora = self._request.lora_request
+        return Adapter(lora.lora_int_id, lora.lora_name, lora.path, lora.load_inplace, content)
+
+    @property
+    def known_tokens(self) -> int:
+        """The leading tokens whose KV can be named. Drafts are not among a request's tokens."""
+        # A streaming session rewrites its own past.
+        if self._request.resumable or (self._adapter and not (self.ready and self.adapter)):
+            return 0
+        known: int = min(self._request.num_tokens, self._first_named) - self._hashing.lookahead
+        return max(known, 0)
+
+    def chain(self, tokens: int, revision: str | None) -> Chain:
+        """Of at most `tokens` tokens. `revision` stands for weights that were updated."""
+        size, ahead = self._hashing.block_tokens, self._hashing.lookahead
+        known = self.known_tokens // size * size
+        if self._last is None or self._last[0] != (known, revision):
+            ids = self._request.all_token_ids[: known + ahead]
+            marks = [(max(position - ahead, 0), content) for position, content in self._inputs]
+            if ahead:
+                ends = range(size, known + 1, size)
+                marks += [(end - 1, list(ids[end : end + ahead])) for end in ends]
+            chain = Chain.from_tokens(
+                ids[:known],
+                size,
+                salt=self._request.cache_salt or None,
+                context=self._context(revision),
+                marks=marks,
+            )
+            self._last = (known, revision), chain
+        return self._last[1].head(tokens)
+
+    def _context(self, revision: str | None) -> object:
+        context: dict[str, object] = {"weights": revision} if revision else {}
+        if adapter := self.adapter:
+            fused = self._request.lora_request.is_3d_lora_weight
+            context["adapter"] = adapter.digest, fused, self._hashing.adapter_settings
+        return context or None
+
+    def _media(self) -> Iterator[tuple[int, object]]:
+        for feature in self._request.mm_features:
+            place = feature.mm_position
+            yield place.offset, (feature.modality, feature.identifier, place.offset, place.length)
+
+    def _embeddings(self) -> Iterator[tuple[int, object]]:
+        if (embeddings := self._request.prompt_embeds) is None:
+            return
+        size, is_token = self._hashing.block_tokens, self._request.prompt_is_token_ids or []
+        data = embeddings.detach().cpu().contiguous().view(torch.uint8).numpy()
+        for start in range(0, len(data), size):
+            content = hashlib.sha256(data[start : start + size]).digest()
+            yield start, (content, str(embeddings.dtype), is_token[start : start + size])

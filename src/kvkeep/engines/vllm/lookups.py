@@ -1,0 +1,151 @@
+"""Finds out what every rank has stored, without making vLLM wait for a disk."""
+
+import itertools
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import wait
+
+import numpy as np
+
+from kvkeep.arrays import Mask
+from kvkeep.cache.cache import Cache
+from kvkeep.engines.vllm.messages import Report, Shard, Step
+from kvkeep.identity.chain import Chain
+from kvkeep.identity.digest import digest
+from kvkeep.layout.groups import longest_hit
+from kvkeep.store import Store
+from kvkeep.workers import Workers
+
+_PATIENCE = 0.01  # seconds; then the step goes on without the answer
+_DEADLINE = 1.0  # seconds; then the answer is a miss
+
+
+def place_of(store: Store) -> tuple[str, str]:
+    """Equal for processes that see the same memory tier and the same files."""
+    return socket.gethostname(), str(store.settings.dir)
+
+
+def fitted(chain: Chain, cache: Cache) -> Chain:
+    """A pipeline stage may lack the group with the smallest blocks."""
+    every = cache.block_tokens // chain.block_tokens
+    return Chain(chain.hashes[every - 1 :: every], cache.block_tokens, chain.tenant)
+
+
+class Probe:
+    """One question to the caches that this process can see."""
+
+    def __init__(self, thread: Workers, caches: Sequence[Cache], chain: Chain) -> None:
+        self._caches, self._chain = caches, chain
+        self._deadline = time.monotonic() + _DEADLINE
+        busy = thread.waiting
+        self._masks = thread.submit(self._look)
+        wait([self._masks], 0 if busy else _PATIENCE)
+
+    def poll(self) -> list[Mask] | None:
+        """A mask for each group of each cache, or None if it is too early."""
+        if self._masks.done() and not self._masks.cancelled():
+            return self._masks.result()
+        if time.monotonic() < self._deadline:
+            return None
+        self._masks.cancel()
+        groups = [group for cache in self._caches for group in cache.layout]
+        return [np.zeros(self._chain.tokens // group.block_tokens, bool) for group in groups]
+
+    def _look(self) -> list[Mask]:
+        return [mask for cache in self._caches for mask in cache.stored(fitted(self._chain, cache))]
+
+
+class Lookup:
+    """One question to all ranks."""
+
+    def __init__(self, probe: Probe, local: list[Cache], remote: Mapping[int, Shard]) -> None:
+        self._probe, self._remote_ranks = probe, list(remote)
+        self._groups = [group for part in (*local, *remote.values()) for group in part.layout]
+        self.answers: dict[int, list[Mask]] = {}
+
+    def hit(self, start: int = 0) -> int | None:
+        """The tokens that every shard can serve, or None if an answer is still to come."""
+        masks = self._probe.poll()
+        if masks is None or len(self.answers) < len(self._remote_ranks):
+            return None
+        remote = [mask for rank in self._remote_ranks for mask in self.answers[rank]]
+        return longest_hit(self._groups, masks + remote, start)
+
+
+class Ranks:
+    """The scheduler's view of the workers.
+
+    They introduce themselves in a step, not in vLLM's handshake: that happens only once, and in
+    vLLM 0.32 all connectors under `MultiConnector` get the first one's.
+    """
+
+    def __init__(self, store: Store, count: int) -> None:
+        self._store, self._count = store, count
+        self._thread = Workers("lookup", 1)
+        self._shards: dict[int, Shard] = {}
+        self._caches: list[Cache] = []
+        self._remote: dict[int, Shard] = {}
+        self._followers: frozenset[int] = frozenset()
+        self._asked = self._wanted = self._awaited = self._was_reset = False
+        self._numbers = itertools.count()
+        self._unsent: dict[int, Chain] = {}
+        self._open: dict[int, Lookup] = {}
+        self.revision: str | None = None
+        """None while all ranks have the weights that they started with."""
+
+    def known(self) -> bool:
+        """If they are not, the next step asks the ranks to introduce themselves."""
+        self._wanted = not self._asked
+        return self._asked and not self._awaited
+
+    def forget(self, *, was_reset: bool) -> None:
+        self._asked = self._wanted = False
+        self._was_reset |= was_reset
+
+    def ask(self, chain: Chain) -> Lookup:
+        lookup = Lookup(Probe(self._thread, self._caches, chain), self._caches, self._remote)
+        if self._remote:
+            number = next(self._numbers)
+            self._unsent[number], self._open[number] = chain, lookup
+        return lookup
+
+    def fill(self, step: Step) -> None:
+        if self._wanted and not self._awaited:
+            step.introduce, step.was_reset = True, self._was_reset
+            self._asked, self._awaited, self._shards = True, True, {}
+            self._wanted = self._was_reset = False
+        step.lookups, self._unsent = self._unsent, {}
+        step.remote_ranks, step.following_ranks = frozenset(self._remote), self._followers
+
+    def receive(self, report: Report) -> None:
+        for number, rank, masks in report.stored:
+            self._open[number].answers[rank] = masks
+            if len(self._open[number].answers) == len(self._remote):
+                del self._open[number]
+        self._shards |= report.shards
+        if report.shards and len(self._shards) == self._count:
+            self._awaited = False
+            self._meet(dict(sorted(self._shards.items())))
+
+    def close(self) -> None:
+        self._thread.stop(timeout=0)
+
+    def _meet(self, shards: dict[int, Shard]) -> None:
+        # One rank's KV depends on every rank's weights.
+        weights = [shard.weights for shard in shards.values()]
+        as_started = {*weights, *(shard.model.weights for shard in shards.values())}
+        self.revision = None if len(as_started) == 1 else digest(weights).hex()
+        if self._caches or self._remote:
+            return
+        leaders: dict[object, int] = {}
+        for rank, shard in shards.items():
+            model = shard.model
+            leaders.setdefault((shard.place, model.pp_rank, model.cp_rank, model.weights), rank)
+            if not shard.layout:
+                continue
+            if shard.place == place_of(self._store):
+                self._caches.append(self._store.open(model, shard.layout))
+            else:
+                self._remote[rank] = shard
+        self._followers = frozenset(shards) - set(leaders.values())
