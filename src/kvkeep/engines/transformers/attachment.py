@@ -1,0 +1,99 @@
+"""`attach`, and the handle that it returns."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+from torch import nn
+from transformers import GenerationMixin
+
+from kvkeep.engines.transformers.call import Call
+from kvkeep.engines.transformers.keeper import Keeper
+from kvkeep.engines.transformers.reuse import Reuse, UncacheableError
+from kvkeep.store import Store
+
+log = logging.getLogger("kvkeep")
+
+
+def attach(model: nn.Module, store: Store | None = None) -> "Attachment":
+    """Makes `model.generate`, and pipelines that call it, reuse stored KV and save new KV.
+
+    `model` is a Transformers model, or a wrapper of one such as a `PeftModel`. Attaching it again
+    replaces the earlier attachment.
+    """
+    if not isinstance(store, Store | None):
+        raise TypeError(f"store must be a kvkeep.Store, not {type(store).__name__}")
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    generator = next((module for module in modules if isinstance(module, GenerationMixin)), None)
+    if generator is None:
+        raise TypeError(
+            f"a {type(model).__name__} cannot generate: attach a model from "
+            "AutoModelForCausalLM, or a pipeline's `.model`"
+        )
+    return Attachment(generator, store)
+
+
+class Attachment:
+    def __init__(self, model: Any, store: Store | None) -> None:
+        self.last: Reuse | None = None
+        """What the latest call reused. It is set before that call's first token."""
+        self.store = store or Store()
+        self._model, self._owns_store = model, store is None
+        self._keeper = Keeper(model, self.store)
+        self._reasons: set[str] = set()
+
+        if isinstance(model.generate, _Generate):
+            model.generate.attachment.detach()
+        self._shadowed = vars(model).get("generate")
+        self._attached = not self.store.settings.disable
+        self._generate = model.generate = _Generate(self, model.generate)
+        if self._attached:
+            # Hashing and probing now spares the first call, which will give any reason itself.
+            with suppress(UncacheableError):
+                self._keeper.bind()
+
+    def detach(self) -> None:
+        """Gives the model its own `generate` back, once pending saves have read their KV."""
+        self._attached = False
+        if vars(self._model).get("generate") is self._generate:
+            del self._model.generate
+            if self._shadowed:
+                self._model.generate = self._shadowed
+        self._keeper.await_saves()
+        if self._owns_store:
+            self.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+    def _call(
+        self, generate: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._attached:
+            return Call(self._keeper, self._report, args, kwargs).run(generate)
+        self.last = Reuse(reason="kvkeep is turned off")
+        return generate(*args, **kwargs)
+
+    def _report(self, reuse: Reuse) -> None:
+        self.last = reuse
+        if reuse.reason and reuse.reason not in self._reasons:
+            self._reasons.add(reuse.reason)
+            log.warning("kvkeep: generating without the cache: %s", reuse.reason)
+
+
+class _Generate:
+    """Stands in for one model's `generate`."""
+
+    def __init__(self, attachment: Attachment, generate: Callable[..., Any]) -> None:
+        self.attachment, self.__wrapped__, self.__doc__ = attachment, generate, generate.__doc__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.attachment._call(self.__wrapped__, args, kwargs)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy or a pickle of the model gets the plain method."""
+        return self.__wrapped__.__reduce__()

@@ -1,0 +1,151 @@
+"""One call of `generate`. Its first forward pass is cut down to what the store lacks."""
+
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from kvkeep.engines.transformers.keeper import Keeper
+from kvkeep.engines.transformers.layers import check_cache
+from kvkeep.engines.transformers.prompts import BLOCK_TOKENS, CACHE_ARGUMENTS, Inputs, Prompts, cut
+from kvkeep.engines.transformers.recording import Recording
+from kvkeep.engines.transformers.restoring import restore
+from kvkeep.engines.transformers.reuse import Reuse, UncacheableError
+
+# Recurrent state cannot be rewound, so a hit ends at a snapshot: these, then every interval.
+_FIRST_SNAPSHOTS = (64, 128, 256)
+_SNAPSHOT_INTERVAL = 512
+
+# The model's hooks also see other threads' calls, and those that this one makes for its drafts.
+_running: ContextVar["Call | None"] = ContextVar("kvkeep_call", default=None)
+
+
+class Call:
+    def __init__(
+        self,
+        keeper: Keeper,
+        report: Callable[[Reuse], None],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._keeper, self._report, self._args, self._kwargs = keeper, report, args, kwargs
+        self._drafts = bool(self._setting("is_assistant"))
+        # Finished rows are filled with the padding token, or else with the first end token.
+        fillers = (self._setting(name) for name in ("pad_token_id", "eos_token_id"))
+        self._pad = next(
+            (int(t) for ids in fillers if ids is not None for t in torch.as_tensor(ids).ravel()),
+            None,
+        )
+        self._started = False
+        self._cache: Any = None
+        self._recording: Recording | None = None
+
+    def run(self, generate: Callable[..., Any]) -> Any:
+        running, output = _running.set(self), None
+        try:
+            with self._keeper.model.register_forward_pre_hook(
+                self._before_forward, with_kwargs=True
+            ):
+                output = generate(*self._args, **self._kwargs)
+            if not self._started:
+                self._report(Reuse(reason="the call runs its own decoding loop"))
+        finally:
+            _running.reset(running)
+            self._finish(output)
+        return output
+
+    def _setting(self, name: str) -> Any:
+        given = self._args[1] if len(self._args) > 1 else self._kwargs.get("generation_config")
+        configs = (given, self._keeper.model.generation_config)
+        values = [self._kwargs.get(name), *(getattr(config, name, None) for config in configs)]
+        return next((value for value in values if value is not None), None)
+
+    # torch leaves out `inputs` when another thread's hook is removed while it calls them.
+    def _before_forward(
+        self, _: object, args: tuple[Any, ...], inputs: Inputs | None = None
+    ) -> Any:
+        if _running.get() is not self or inputs is None:
+            return None
+        cache = next((inputs[name] for name in CACHE_ARGUMENTS if name in inputs), None)
+        if not self._started:
+            self._started = True
+            return args, self._first_pass(inputs, cache)
+        if self._recording and cache is self._cache:
+            self._recording.step(self._pad)
+            self._recording.feed(inputs["input_ids"])
+        return None
+
+    def _first_pass(self, inputs: Inputs, cache: Any) -> Inputs:
+        if self._drafts and getattr(cache, "_is_user_defined", False):
+            return inputs  # a later round of drafts, which goes on from the first round's cache
+        try:
+            prompts = self._read_prompts(inputs, cache)
+            binding = self._keeper.bind()
+            binding.check(prompts, cache)
+        except UncacheableError as reason:
+            self._report(Reuse(reason=str(reason)))
+            return inputs
+
+        tokens, traits = inputs["input_ids"], binding.traits
+        self._keeper.await_saves(prompts)
+        done = restore(binding.kept, traits.groups, prompts, cache, room=tokens.shape[1])
+        self._report(Reuse(prompts.count(prompts.columns), prompts.count(done)))
+        self._cache = cache
+        self._recording = Recording(
+            traits.groups,
+            prompts,
+            cache,
+            lambda saves: self._keeper.save(binding, saves),
+            self._drafts,
+        )
+        self._recording.feed(tokens[:, :done])
+        for stop in _snapshots(done, prompts.columns) if traits.recurrent else ():
+            self._keeper.model.forward(**cut(inputs, done, stop))
+            self._recording.feed(tokens[:, done:stop])
+            self._recording.snapshot()
+            done = stop
+        self._recording.feed(tokens[:, done:])
+        return cut(inputs, done, tokens.shape[1]) if done else inputs
+
+    def _read_prompts(self, inputs: Inputs, cache: Any) -> Prompts:
+        if self._keeper.model.config.is_encoder_decoder:
+            raise UncacheableError("the model is not a decoder of tokens alone")
+        for name in (*CACHE_ARGUMENTS, "custom_generate"):
+            if self._kwargs.get(name) is not None:
+                raise UncacheableError(f"the call brings its own {name}")
+        for name in ("prefill_chunk_size", "output_attentions", "output_hidden_states"):
+            if self._setting(name):
+                raise UncacheableError(f"the call has {name}")
+        check_cache(cache)
+        if any(getattr(layer, "is_initialized", False) for layer in cache.layers):
+            raise UncacheableError("the call starts from a learned prefix")
+        given = (
+            self._args[0]
+            if self._args
+            else self._kwargs.get("inputs", self._kwargs.get("input_ids"))
+        )
+        if not isinstance(given, torch.Tensor) or inputs.get("input_ids") is None:
+            raise UncacheableError("the call has no input_ids, or has inputs_embeds")
+        return Prompts.read(inputs, given.shape[-1])
+
+    def _finish(self, output: Any) -> None:
+        """`output` is None after an exception, and the prompts are saved if they were computed."""
+        recording, self._recording, self._cache = self._recording, None, None
+        if not recording:
+            return
+        sequences = getattr(output, "sequences", output)
+        try:
+            returned = sequences.cpu().numpy() if isinstance(sequences, torch.Tensor) else None
+            saves = recording.finish(returned, self._pad)
+        finally:
+            recording.release()
+        if sequences is not output:  # the caller gets the cache, and may write to it
+            wait(saves)
+
+
+def _snapshots(start: int, columns: int) -> list[int]:
+    last = (columns - 1) // BLOCK_TOKENS * BLOCK_TOKENS
+    stops = {*_FIRST_SNAPSHOTS, *range(0, last, _SNAPSHOT_INTERVAL), last}
+    return sorted(stop for stop in stops if start < stop <= last)

@@ -1,0 +1,107 @@
+"""A few tokens through the model, to learn its KV layout and prove that it can resume from it."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from kvkeep.engines.transformers.layers import Layers, check_cache, groups_of
+from kvkeep.engines.transformers.prompts import CACHE_ARGUMENTS
+from kvkeep.engines.transformers.reuse import UncacheableError
+
+_HEAD, _WHOLE = 6, 8  # tokens
+
+
+@dataclass(frozen=True)
+class Traits:
+    groups: list[Layers]
+    steady_tokens: float
+    """From this length on, RoPE rescales all positions, so KV depends on what follows it."""
+    takes_padding: bool
+
+    @property
+    def recurrent(self) -> bool:
+        return any(layers.recurrent for layers in self.groups)
+
+
+@torch.no_grad()
+def probe(model: Any) -> Traits:
+    """Compares one pass with a pass that resumes from the tensors that kvkeep would store."""
+    config = model.config.get_text_config(decoder=True)
+    _check_config(model, config)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    tokens = torch.arange(1, _WHOLE + 1, device=model.device)[None] * (vocabulary // (2 * _WHOLE))
+    head, whole, resumed = (DynamicCache(config=config) for _ in range(3))
+    check_cache(head)
+
+    _run(model, tokens, head, 0, _HEAD)
+    # In between, so that state which the model keeps outside its cache is of no help.
+    _run(model, tokens, whole, 0, _WHOLE)
+    groups = groups_of(head, _HEAD)
+    for layers in groups:
+        tensors = layers.read(head)
+        if not layers.recurrent and not layers.window:
+            room = (0, 0, 0, _WHOLE - _HEAD)
+            tensors = {place: torch.nn.functional.pad(t, room) for place, t in tensors.items()}
+        offset = max(_HEAD - layers.window + 1, 0) if layers.window else 0
+        layers.install(resumed, tensors, offset, _HEAD)
+    _run(model, tokens, resumed, _HEAD, _WHOLE)
+
+    # Rounding differs between the two ways, by as much as the coarsest dtype allows.
+    places = [place for layers in groups for place in layers.samples]
+    dtypes = {model.dtype, *(place.read(whole).dtype for place in places)}
+    if torch.is_autocast_enabled(model.device.type):
+        dtypes.add(torch.get_autocast_dtype(model.device.type))
+    tolerance = max(torch.finfo(d).eps for d in dtypes if d.is_floating_point) ** 0.5
+    for place in places:
+        expected, actual = place.read(whole).float(), place.read(resumed).float()
+        if not (expected - actual).norm() <= max(2 * tolerance, 0.01) * expected.norm():
+            raise UncacheableError("the model computes other KV when it resumes from a prefix")
+    chunked = getattr(config, "attention_chunk_size", None)
+    padding = not chunked and not any(layers.recurrent for layers in groups)
+    return Traits(groups, _steady_tokens(config), padding)
+
+
+def _check_config(model: Any, config: Any) -> None:
+    if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        raise UncacheableError("the model is not a decoder of tokens alone")
+    if (
+        getattr(config, "is_causal", True) is False
+        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(config, "prefix_lm", False)
+    ):
+        raise UncacheableError("the model's attention is not causal")
+    if not model._supports_default_dynamic_cache():
+        raise UncacheableError("the model has a cache of its own")
+
+
+def _run(model: Any, tokens: torch.Tensor, cache: DynamicCache, start: int, stop: int) -> None:
+    offered = {
+        "input_ids": tokens[:, start:stop],
+        "position_ids": torch.arange(start, stop, device=tokens.device)[None],
+        "use_cache": True,
+        "logits_to_keep": 1,
+        **dict.fromkeys(CACHE_ARGUMENTS, cache),
+    }
+    accepted = inspect.signature(model.forward).parameters
+    try:
+        model.forward(**{name: value for name, value in offered.items() if name in accepted})
+    # A model that needs more than tokens, or another cache, has no one way of saying so.
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise UncacheableError(
+            f"the model fails on tokens and a dynamic cache alone ({error})"
+        ) from error
+
+
+def _steady_tokens(config: Any) -> float:
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [math.inf]
+    for own in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if own.get("rope_type") == "longrope":
+            limits.append(own["original_max_position_embeddings"])
+        elif "dynamic" in own.get("rope_type", ""):
+            limits.append(config.max_position_embeddings)
+    return min(limits)

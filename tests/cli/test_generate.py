@@ -1,0 +1,145 @@
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from kvkeep.cli import main
+from kvkeep.engines.transformers import chat
+from tests.engines.transformers.models import byte_tokenizer, plain, tiny
+
+DOCUMENT = "A line of a long document.\n" * 8
+QUESTION = "What is this?"
+PROMPT = f"{DOCUMENT}\n{QUESTION}"
+
+
+@pytest.fixture(autouse=True)
+def _own_logging(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("kvkeep"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("kvkeep"), "level", logging.NOTSET)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny(max_position_embeddings=300).save_pretrained(tmp_path / "model")
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def generate(folder):
+    def run(*arguments, stdin=None):
+        options = ["--model", folder, "--max-new-tokens", 5]
+        return CliRunner().invoke(main, ["generate", *map(str, [*options, *arguments])], stdin)
+
+    return run
+
+
+def greedy(text):
+    tokenizer = byte_tokenizer()
+    tokens = tokenizer(text, return_tensors="pt").input_ids
+    return tokenizer.decode(plain(tiny(), tokens, max_new_tokens=5)[0, len(text) :])
+
+
+def test_a_new_process_reuses_the_document(generate, folder, tmp_path):
+    (file := tmp_path / "document.txt").write_text(DOCUMENT)
+    assert (
+        json.loads(generate("--json", "--prompt-file", file, "Who?").stdout)["cached_tokens"] == 0
+    )
+    command = [sys.executable, "-m", "kvkeep", "generate", "--json", "--max-new-tokens", "5"]
+    command += ["--model", folder, "--prompt-file", file, QUESTION]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    answer = json.loads(done.stdout)
+    assert answer.pop("ttft_s") > 0
+    assert answer == {"text": greedy(f"<{PROMPT}>"), "prompt_tokens": 232, "cached_tokens": 208}
+    assert str(tmp_path / "default-store") in done.stderr.splitlines()[0]
+    assert "reused 208 of 232 prompt tokens" in done.stderr.splitlines()[-1]
+
+
+def test_standard_output_holds_only_the_answer(generate, monkeypatch):
+    monkeypatch.setattr(chat, "_LONG_PREFILL", 0)
+    result = generate(PROMPT)
+    assert result.stdout == greedy(f"<{PROMPT}>") + "\n"
+    assert "Reading the prompt" in result.stderr
+    assert "reused 0 of 232 prompt tokens;" in result.stderr
+
+
+def test_every_way_to_give_a_prompt_gives_the_same_tokens(generate, tmp_path):
+    windows = ("\ufeff" + DOCUMENT.replace("\n", "\r\n")).encode()
+    (file := tmp_path / "document.txt").write_bytes(windows)
+    generate(PROMPT)
+    for arguments, stdin in [
+        (["--prompt-file", file, QUESTION], None),
+        (["--prompt-file", "-", QUESTION], windows),
+        (["--prompt-file", file, "-"], QUESTION + "\n"),
+        (["-"], PROMPT),
+    ]:
+        answer = json.loads(generate("--json", *arguments, stdin=stdin).stdout)
+        assert (answer["prompt_tokens"], answer["cached_tokens"]) == (232, 224)
+
+
+def test_no_cache_neither_reads_nor_writes_the_store(generate, tmp_path):
+    generate("--no-cache", PROMPT)
+    assert not (tmp_path / "default-store").exists()
+    generate(PROMPT)
+    assert json.loads(generate("--no-cache", "--json", PROMPT).stdout)["cached_tokens"] == 0
+
+
+def test_a_model_with_no_chat_template_gets_the_text_as_it_is(generate, folder):
+    (folder / "chat_template.jinja").unlink()
+    assert json.loads(generate("--json", PROMPT).stdout)["text"] == greedy(PROMPT)
+
+
+def test_the_answer_ends_with_the_context(generate):
+    assert len(json.loads(generate("--json", "x" * 296).stdout)["text"]) == 2
+
+
+def test_an_interrupted_answer_keeps_the_prompt(generate, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(chat._Watcher, "on_finalized_text", interrupt)
+        assert generate(PROMPT).exit_code == 1
+    assert json.loads(generate("--json", PROMPT).stdout)["cached_tokens"] == 224
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--prompt-file", "missing.txt"], "No such file"),
+        (["--prompt-file", "model"], "Is a directory"),
+        (["--prompt-file", "model/model.safetensors"], "not UTF-8"),
+        ([" "], "the prompt is empty"),
+        (["--model", "./no/such/model", "Hi"], "cannot load the model './no/such/model'"),
+        (["--model", ".", "Hi"], "cannot load the model '.'"),
+        (["x" * 298], "the prompt has 300 tokens"),
+    ],
+)
+def test_a_mistake_gets_one_line(generate, arguments, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = generate(*arguments)
+    (line,) = result.stderr.splitlines()
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert cause in line
+
+
+def test_a_bad_setting_gets_one_line(generate, monkeypatch):
+    monkeypatch.setenv("KVKEEP_DISK", "plenty")
+    assert generate("Hi").stderr.startswith("Error: KVKEEP_DISK")
+
+
+def test_a_missing_extra_gets_the_install_command(generate, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install 'kvkeep[transformers]'" in generate("Hi").stderr
+
+
+def test_help_imports_neither_torch_nor_numpy():
+    command = [sys.executable, "-X", "importtime", "-m", "kvkeep", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "generate" in done.stdout
+    assert "click" in imported
+    assert not imported & {"torch", "numpy"}

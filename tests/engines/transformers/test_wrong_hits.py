@@ -1,0 +1,261 @@
+"""Whatever changes the KV of the same tokens is a miss, or runs uncached and says why."""
+
+import contextlib
+import copy
+import logging
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache, T5Config, T5ForConditionalGeneration
+
+import kvkeep
+from tests.engines.transformers.models import WITH_LOGITS, assert_same, plain, text, tiny
+
+PROMPT = text(70)
+
+
+def cached(model, handle, prompt=PROMPT, **options):
+    """Generates, checks the result against plain Transformers, and returns the tokens reused."""
+    base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    actual = model.generate(prompt, **options, **WITH_LOGITS)
+    expected = plain(base, prompt, **options, **WITH_LOGITS)
+    assert handle.last.reason is None
+    assert_same(
+        actual,
+        expected,
+        atol=0.3 if base.dtype != torch.float32 or torch.is_autocast_enabled("cpu") else 2e-4,
+    )
+    return handle.last.cached_tokens
+
+
+def keys(model):
+    return model.model.layers[0].self_attn.k_proj
+
+
+def train_a_step(model):
+    model(PROMPT, labels=PROMPT).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+CHANGES = {
+    "an optimizer step": train_a_step,
+    "one element": torch.no_grad()(lambda m: keys(m).weight[3, 5].add_(1)),
+    "a write through data": lambda m: keys(m).weight.data.mul_(2),
+    "one embedding through data": lambda m: m.model.embed_tokens.weight.data[PROMPT[0, 0]].neg_(),
+    "a new parameter": lambda m: setattr(keys(m), "weight", keys(tiny(seed=1)).weight),
+    "a loaded state": lambda m: m.load_state_dict(tiny(seed=1).state_dict()),
+    "a buffer": lambda m: m.model.rotary_emb.inv_freq.mul_(2),
+    "a module's setting": lambda m: setattr(m.model.layers[0].self_attn, "scaling", 2.0),
+    "an activation": lambda m: setattr(m.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+    "the config": lambda m: setattr(m.config, "num_hidden_layers", 1),
+    "the attention": lambda m: m.set_attn_implementation("eager"),
+    "the dtype": lambda m: m.to(torch.float16),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_two_calls_is_a_miss(change, store):
+    model = tiny()
+    handle = kvkeep.attach(model, store)
+    assert [cached(model, handle) for _ in range(2)] == [0, 64]
+    CHANGES[change](model)
+    assert [cached(model, handle) for _ in range(2)] == [0, 64]
+
+
+def test_autocast_has_kv_of_its_own(store):
+    model = tiny()
+    handle = kvkeep.attach(model, store)
+    assert cached(model, handle) == 0
+    with torch.autocast("cpu"):
+        assert [cached(model, handle) for _ in range(2)] == [0, 64]
+    assert cached(model, handle) == 64
+
+
+def test_token_types_of_zero_have_kv_of_their_own(store):
+    model = tiny("gpt2")
+    handle = kvkeep.attach(model, store)
+    assert cached(model, handle) == 0
+    types = torch.zeros_like(PROMPT)
+    assert [cached(model, handle, token_type_ids=types) for _ in range(2)] == [0, 64]
+
+
+def test_weights_that_change_during_a_call_save_nothing(store):
+    model = tiny()
+    handle = kvkeep.attach(model, store)
+
+    def double_once(tokens, scores):
+        if tokens.shape[1] == 72:
+            keys(model).weight.mul_(2)
+        return scores
+
+    answer = model.generate(PROMPT, max_new_tokens=30, logits_processor=[double_once])
+    assert cached(model, handle, answer) == 0
+    keys(model).weight.data.div_(2)
+    assert cached(model, handle, answer) == 0
+
+
+def test_a_model_is_known_by_its_weights_and_not_by_its_path(store, tmp_path):
+    for seed, folder, expected in [(0, "a", 0), (0, "b", 64), (1, "a", 0)]:
+        tiny(seed=seed).save_pretrained(tmp_path / folder)
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / folder)
+        assert cached(model, kvkeep.attach(model, store)) == expected
+
+
+def lora():
+    return peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+
+
+@pytest.mark.parametrize("attached", ["before wrapping", "after wrapping"])
+def test_each_state_of_an_adapter_has_its_own_kv(attached, store):
+    base = tiny()
+    handle = kvkeep.attach(base, store) if attached == "before wrapping" else None
+    model = peft.get_peft_model(base, lora())
+    model.add_adapter("other", lora())
+    model.eval()
+    handle = handle or kvkeep.attach(model, store)
+
+    for expected in (0, 64):
+        for name in ("default", "other"):
+            model.set_adapter(name)
+            assert cached(model, handle) == expected
+        with model.disable_adapter():
+            assert cached(model, handle) == expected
+    keys(base).set_scale("other", 0.5)
+    assert cached(model, handle) == 0
+    keys(base).lora_B["other"].weight.data.mul_(3)
+    assert cached(model, handle) == 0
+    model.merge_adapter()
+    assert [cached(model, handle) for _ in range(2)] == [0, 64]
+
+    model.unmerge_adapter()
+    model.generate(PROMPT, max_new_tokens=1, adapter_names=["default"])
+    assert "hook" in handle.last.reason
+
+
+@pytest.mark.parametrize("config", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_learned_prompts_run_uncached(config, store):
+    base = tiny()
+    handle = kvkeep.attach(base, store)
+    assert cached(base, handle) == 0
+    model = peft.get_peft_model(base, config(task_type="CAUSAL_LM", num_virtual_tokens=4)).eval()
+    actual = model.generate(input_ids=PROMPT, **WITH_LOGITS)
+    assert handle.last.reason
+    handle.detach()
+    assert_same(actual, model.generate(input_ids=PROMPT, **WITH_LOGITS), atol=0)
+
+
+HOLE = torch.ones_like(PROMPT).index_fill(1, torch.tensor([20]), 0)
+CALLS = {
+    "inputs_embeds": {"inputs_embeds": torch.ones(1, 70, 32)},
+    "position_ids": {"position_ids": torch.arange(70)[None] * 2},
+    "attention mask": {"attention_mask": HOLE},
+    "token types": {"token_type_ids": torch.ones_like(PROMPT)},
+    "past_key_values": {"past_key_values": DynamicCache()},
+    "output_hidden_states": {"output_hidden_states": True},
+    "output_attentions": {"output_attentions": True},
+    "use_cache": {"use_cache": False},
+    "dynamic one": {"cache_implementation": "static"},
+    "encoder_hidden_states": {"encoder_hidden_states": torch.ones(1, 3, 32)},
+}
+
+
+@pytest.mark.parametrize("reason", CALLS)
+def test_a_call_that_no_key_describes_runs_uncached_and_says_why_once(reason, store, caplog):
+    model = tiny("gpt2", add_cross_attention=reason == "encoder_hidden_states")
+    handle = kvkeep.attach(model, store)
+    for _ in range(2):
+        actual = model.generate(PROMPT, **copy.deepcopy(CALLS[reason]), **WITH_LOGITS)
+    assert_same(actual, plain(model, PROMPT, **copy.deepcopy(CALLS[reason]), **WITH_LOGITS), atol=0)
+    assert reason in handle.last.reason
+    said = [r for r in caplog.records if r.name == "kvkeep" and r.levelno == logging.WARNING]
+    assert [reason in record.message for record in said] == [True]
+    model.generate(PROMPT, max_new_tokens=1)
+    assert handle.last.cached_tokens == 0
+
+
+@contextlib.contextmanager
+def replaced_forward(model):
+    keys(model).forward = lambda x: -torch.nn.Linear.forward(keys(model), x)
+    yield
+    del keys(model).forward
+
+
+@contextlib.contextmanager
+def training(model):
+    yield model.train()
+    model.eval()
+
+
+STATES = {
+    "hook on model.layers.0": lambda m: keys(m).register_forward_hook(lambda _, __, out: -out),
+    "hook on every module": lambda _: torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda *_: None
+    ),
+    "was replaced": replaced_forward,
+    "training mode": training,
+}
+
+
+@pytest.mark.parametrize("reason", STATES)
+def test_a_model_that_no_key_describes_is_cached_again_afterwards(reason, store):
+    model = tiny(attention_dropout=0.5)
+    handle = kvkeep.attach(model, store)
+    assert cached(model, handle) == 0
+    with STATES[reason](model):
+        model.generate(PROMPT, max_new_tokens=20)
+    assert reason in handle.last.reason
+    assert cached(model, handle) == 64
+
+
+def t5():
+    config = T5Config(vocab_size=256, d_model=16, d_ff=16, num_layers=1, decoder_start_token_id=0)
+    return T5ForConditionalGeneration(config).eval()
+
+
+def bidirectional():
+    model = tiny()
+    for layer in model.model.layers:
+        layer.self_attn.is_causal = False
+    return model
+
+
+MODELS = {
+    "encoder-decoder": (t5, "not a decoder"),
+    "declared bidirectional": (lambda: tiny(is_causal=False), "not causal"),
+    "bidirectional": (bidirectional, "other KV when it resumes"),
+    "scan that restarts from zero": (lambda: tiny("jamba"), "other KV when it resumes"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_that_cannot_resume_from_a_prefix_runs_uncached(name, store):
+    build, reason = MODELS[name]
+    model = build()
+    handle = kvkeep.attach(model, store)
+    for _ in range(2):
+        assert_same(model.generate(PROMPT, **WITH_LOGITS), plain(model, PROMPT, **WITH_LOGITS), 0)
+    assert reason in handle.last.reason
+
+
+ROPES = {
+    "dynamic": {"factor": 4.0},
+    "longrope": {
+        "factor": 1.0,
+        "short_factor": [1.0] * 4,
+        "long_factor": [4.0] * 4,
+        "original_max_position_embeddings": 100,
+    },
+}
+
+
+@pytest.mark.parametrize("rope", ROPES)
+def test_rope_that_depends_on_the_length_is_cached_only_where_it_does_not(rope, store):
+    parameters = {"rope_type": rope, "rope_theta": 100.0, **ROPES[rope]}
+    model = tiny(max_position_embeddings=100, rope_parameters=parameters)
+    handle = kvkeep.attach(model, store)
+    assert [cached(model, handle) for _ in range(2)] == [0, 64]
+    answer = model.generate(PROMPT, max_new_tokens=60)
+    model.generate(answer, max_new_tokens=1)
+    assert "RoPE" in handle.last.reason
+    assert [cached(model, handle, answer[:, :90]) for _ in range(2)][1] == 89
