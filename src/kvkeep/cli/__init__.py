@@ -11,6 +11,7 @@ import kvkeep
 # `kvkeep --help` too, so it leaves NumPy, torch and the engines until the command runs.
 _COMMANDS = [
     "generate",
+    "run",
 ]
 
 
