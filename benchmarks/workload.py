@@ -47,11 +47,11 @@ class Workload:
     def timed_save(self, save: Callable[[], object]) -> float:
         """GB/s, which counts only if `timed_load` then passes."""
         self.renew()
-        return self._rate(save)
+        return self.rate(save)
 
     def timed_load(self, load: Callable[[], object]) -> float:
         self.words.index_fill_(1, torch.tensor(self.target, device=self.words.device), 0)
-        rate = self._rate(load)
+        rate = self.rate(load)
         self.verify()
         return rate
 
@@ -60,7 +60,7 @@ class Workload:
             if not torch.equal(layer[self.source], layer[self.target]):
                 raise AssertionError("the loaded bytes are not the saved ones")
 
-    def _rate(self, move: Callable[[], object]) -> float:
+    def rate(self, move: Callable[[], object]) -> float:
         if self.words.is_cuda:
             torch.cuda.synchronize()
         return self.bytes / 1e9 / seconds(move)
