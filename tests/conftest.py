@@ -1,6 +1,9 @@
+import contextlib
 import os
 
 import pytest
+
+import kvkeep
 
 
 @pytest.fixture(autouse=True)
@@ -11,3 +14,19 @@ def _isolated_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("KVKEEP_DIR", str(tmp_path / "default-store"))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def open_store(folder):
+    """Opens stores on one folder, and closes them after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def open_(memory="16MiB", disk="64MiB"):
+            return stack.enter_context(kvkeep.Store(folder, memory, disk))
+
+        yield open_

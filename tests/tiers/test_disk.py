@@ -1,0 +1,167 @@
+import errno
+import os
+import shutil
+import stat
+import threading
+
+import pytest
+
+from kvkeep import machine
+from kvkeep.cache import read_through, saving
+from kvkeep.tiers import files
+from tests.engine import BLOCK_BYTES, Engine, entry_files, prompt, stored_bytes
+
+PROMPT = prompt(1, 32)
+DISK = 4 << 20  # entries of 8 blocks
+
+
+@pytest.fixture
+def store(open_store):
+    return open_store(memory=0, disk=DISK)
+
+
+@pytest.fixture
+def engine(store):
+    engine = Engine(store)
+    assert engine.save(PROMPT) == 32
+    return engine
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("damage", "left"),
+    [
+        (lambda paths: flip(paths[2], 3 * BLOCK_BYTES + 5), 19),
+        (lambda paths: flip(paths[2], 0), 16),
+        (lambda paths: flip(paths[2], -4000), 16),
+        (lambda paths: os.truncate(paths[2], 50_000), 16),
+        (lambda paths: os.truncate(paths[2], 0), 16),
+        (lambda paths: paths[2].unlink(), 16),
+        (lambda paths: shutil.copy(paths[0], paths[2]), 16),
+    ],
+)
+def test_damage_ends_the_hit_there_and_the_next_save_repairs_it(engine, folder, damage, left):
+    damage(entry_files(folder))
+    assert engine.load(PROMPT) == engine.lookup(PROMPT) == left
+    assert engine.save(PROMPT) == engine.load(PROMPT) == 32
+
+
+def test_a_save_restores_the_disks_copy_of_what_memory_holds(open_store, engine, folder):
+    both = open_store(disk=DISK)
+    promoter = Engine(both)
+    assert promoter.load(PROMPT) == 32
+    entry_files(folder)[1].unlink()
+    assert engine.load(PROMPT) == 8
+    promoter.save(PROMPT)
+    assert both.flush() == 0
+    assert engine.load(PROMPT) == 32
+
+
+@pytest.mark.parametrize("ruin", [os.unlink, lambda path: path.write_bytes(b"junk" * 9000)])
+def test_a_lost_ledger_is_rebuilt_from_the_files(open_store, store, engine, folder, ruin):
+    store.close()
+    ruin(next(folder.rglob("ledger.db")))
+    reopened = open_store(memory=0, disk=None)
+    reopened.flush()
+    assert Engine(reopened).load(PROMPT) == 32
+
+
+def test_a_folder_deleted_under_a_running_store_is_made_again(open_store, engine, folder):
+    shutil.rmtree(folder)
+    assert engine.load(PROMPT) == 0
+    assert engine.save(PROMPT) == 32
+    assert Engine(open_store(memory=0, disk=DISK)).load(PROMPT) == 32
+
+
+def test_a_full_disk_costs_one_warning_and_saving_resumes(store, folder, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    engine = Engine(store)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwritev", full)
+        assert [engine.save(PROMPT), engine.save(PROMPT), store.flush()] == [0, 0, 2]
+    assert len(caplog.records) == 1
+    assert stored_bytes(folder) == 0
+    assert [engine.save(PROMPT), store.flush(), engine.load(PROMPT)] == [32, 0, 32]
+
+
+def test_a_reserve_of_free_space_is_left(engine, folder, monkeypatch):
+    before, usage = stored_bytes(folder), shutil.disk_usage(folder)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1 << 20))
+    assert engine.save(prompt(2, 64)) == 32
+    assert stored_bytes(folder) == before
+
+
+@pytest.fixture
+def stall(monkeypatch):
+    """Makes a system call hang until the returned event is set."""
+    resume = threading.Event()
+
+    def stall_(name):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *args: resume.wait() and real(*args))
+        return resume
+
+    yield stall_
+    resume.set()
+
+
+def test_a_stalled_read_is_a_miss_and_never_lands_later(open_store, engine, stall, monkeypatch):
+    monkeypatch.setattr(read_through, "_DEADLINE", 0.1)
+    store = open_store(disk=DISK)
+    reader, resume = Engine(store), stall("preadv")
+    assert reader.load(PROMPT) == 0
+    reader.memory.fill_(7)
+    resume.set()
+    store.close()
+    assert (reader.memory == 7).all()
+
+
+def test_a_stalled_disk_drops_saves_but_memory_serves(open_store, stall, monkeypatch):
+    monkeypatch.setattr(saving, "_GRACE_SECONDS", 0.1)
+    store = open_store(memory="1MiB")
+    engine, resume = Engine(store), stall("pwritev")
+    for seed in range(4):
+        assert engine.save(prompt(seed, 32)) == engine.load(prompt(seed, 32)) == 32
+    resume.set()
+    assert store.flush() == 4  # the first was overwritten in memory before it could be written
+    assert Engine(open_store(memory=0)).load(prompt(0, 32)) == 0
+
+
+def test_a_newer_format_is_left_alone(open_store, store, engine, folder, monkeypatch):
+    monkeypatch.setattr(files, "VERSION", files.VERSION + 1)
+    assert engine.load(PROMPT) == 0
+    assert len(entry_files(folder)) == 4
+
+
+def test_a_file_system_without_direct_io_or_a_write_ahead_log_works(open_store, monkeypatch):
+    def refuse_direct(path, flags, *args, real=os.open, **options):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(path, flags, *args, **options)
+
+    monkeypatch.setattr(os, "open", refuse_direct)
+    monkeypatch.setattr(machine, "is_network_folder", lambda _: True)
+    engine = Engine(open_store(memory=0))
+    assert engine.save(PROMPT) == engine.load(PROMPT) == 32
+    assert not list(open_store().settings.dir.rglob("*-wal"))
+
+
+def test_files_are_for_their_owner_alone(engine, folder):
+    assert not [p for p in (folder, *folder.rglob("*")) if stat.S_IMODE(p.stat().st_mode) & 0o077]
+
+
+def test_only_a_named_budget_shrinks_the_store(open_store, store, engine, folder):
+    store.close()
+    open_store(memory=0, disk=None).close()
+    assert len(entry_files(folder)) == 4
+    smaller = open_store(memory=0, disk=300_000)
+    smaller.flush()
+    assert stored_bytes(folder) <= 300_000
+    assert Engine(smaller).load(PROMPT) == 16
