@@ -69,9 +69,11 @@ class Region:
 
     def close(self) -> None:
         """The mapping itself goes with the last view of it, so a late reader cannot crash."""
-        while self._unpins:
-            self._unpins.popitem()[1]()
         self._pin = None
+        for chunk, lock in enumerate(self._locks):
+            with lock:  # a registration that outlived the mapping would misdirect a later one
+                if unpin := self._unpins.pop(chunk, None):
+                    unpin()
 
     def _prepare(self, chunk: int) -> None:
         with self._locks[chunk]:
@@ -81,8 +83,8 @@ class Region:
             size = min(CHUNK, len(self) - start)
             if sys.platform == "linux":
                 self._back(start, size)
-            if self._pin and chunk not in self._unpins:
-                self._unpins[chunk] = self._pin(self._bytes.ctypes.data + start, size)
+            if (pin := self._pin) and chunk not in self._unpins:
+                self._unpins[chunk] = pin(self._bytes.ctypes.data + start, size)
             self._prepared[chunk] = True
 
     def _back(self, start: int, size: int) -> None:
