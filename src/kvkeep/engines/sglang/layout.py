@@ -15,7 +15,7 @@ def page_views(pool: Any) -> dict[str, torch.Tensor]:
 
     Empty for a pool that only numbers the pages of others. The names are part of the signature.
     """
-    about = f"{type(pool).__name__} {pool.layout}, layers {pool.start_layer} to {pool.end_layer}"
+    about = f"{type(pool).__name__} {pool.layout} from layer {getattr(pool, 'start_layer', 0)}"
     return {
         f"{about}, buffer {index} of {buffer.dtype}": _paged(buffer, pool, axis)
         for index, (buffer, axis) in enumerate(_buffers(pool))

@@ -1,0 +1,1 @@
+collect_ignore = ["inside"]  # these import SGLang: see test_inside.py

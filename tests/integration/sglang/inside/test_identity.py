@@ -1,0 +1,169 @@
+"""Whatever changes KV changes where it is kept."""
+
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.managers import io_struct as requests
+from sglang.utils import TypeBasedDispatcher
+
+from kvkeep.engines.sglang import updates, weights
+from tests.integration.sglang.inside import parts
+
+KEY = "a page"
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """Checkpoints that are older than every launch."""
+    monkeypatch.setattr(weights, "_launched", lambda: math.inf)
+    for name in ("model", "draft", "adapter"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "weights.safetensors").write_text(name)
+    (tmp_path / "scales.json").write_text("[1.0]")
+    return tmp_path
+
+
+def relaunch(files, flags=None, pool=None, **config):
+    updates.watch().run += "+"
+    weights._checkpoint.cache_clear()
+    weights._file.cache_clear()
+    everything = {
+        "model_path": str(files / "model"),
+        "speculative_draft_model_path": str(files / "draft"),
+        "lora_paths": [LoRARef(lora_name="a", lora_path=str(files / "adapter"))],
+        "quantization_param_path": str(files / "scales.json"),
+    }
+    parts.launch(**everything | (flags or {}))
+    host = parts.mha(**pool or {})
+    return parts.backend(host, **{"tp_size": 2, "pp_size": 2, "attn_cp_size": 2} | config)
+
+
+def store_a_page(storage):
+    return storage.set(KEY, storage.mem_pool_host.get_dummy_flat_data_page())
+
+
+def test_flags_with_no_bearing_on_kv_keep_the_hits(files):
+    assert store_a_page(relaunch(files))
+    flags = {"port": 1, "random_seed": 2, "max_total_tokens": 3, "load_format": "safetensors"}
+    assert relaunch(files, flags | {"weight_loader_disable_mmap": True}).exists(KEY)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_name": "another"},
+        *({name: 1} for name in ("tp_rank", "pp_rank", "attn_cp_rank")),
+        *({name: 4} for name in ("tp_size", "pp_size", "attn_cp_size")),
+        {"pool": {"dtype": torch.float16}},
+        {"pool": {"layout": "page_first_direct"}},
+        {"pool": {"start_layer": 3, "end_layer": 6}},
+        {"pool": {"page": 8}},
+        {"flags": {"json_model_override_args": json.dumps({"rope_theta": 5e5})}},
+        {"flags": {"quantization": "fp8"}},
+        {"flags": {"attention_backend": "triton"}},
+        {"flags": {"mamba_ssm_dtype": "float16"}},
+        {"flags": {"speculative_algorithm": "EAGLE3"}},
+        {"flags": {"speculative_draft_kv_cache_dtype": "fp8_e5m2"}},
+        {"flags": {"weight_version": "2"}},
+    ],
+    ids=str,
+)
+def test_another_setting_misses(files, change):
+    assert store_a_page(relaunch(files))
+    assert not relaunch(files, **change).exists(KEY)
+
+
+def test_the_two_kinds_of_fp8_miss_though_both_pools_hold_bytes(files):
+    def with_kv(flag, dtype):
+        return relaunch(files, {"kv_cache_dtype": flag}, {"dtype": dtype})
+
+    assert store_a_page(with_kv("fp8_e4m3", torch.float8_e4m3fn))
+    assert with_kv("fp8_e4m3", torch.float8_e4m3fn).exists(KEY)
+    assert not with_kv("fp8_e5m2", torch.float8_e5m2).exists(KEY)
+
+
+@pytest.mark.parametrize("name", ["model/*", "draft/*", "adapter/*", "scales.json"])
+def test_new_contents_at_an_old_path_miss(files, name):
+    assert store_a_page(relaunch(files))
+    next(files.glob(name)).write_text("retrained")
+    assert not relaunch(files).exists(KEY)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"load_format": "dummy"},
+        {"load_format": "remote_instance"},
+        {"speculative_draft_load_format": "dummy"},
+        {"model_path": "s3://bucket/model"},
+    ],
+    ids=str,
+)
+def test_weights_that_no_file_vouches_for_hit_only_in_their_own_run(files, flags, caplog):
+    storage = relaunch(files, flags)
+    assert store_a_page(storage)
+    assert storage.exists(KEY)
+    assert "not identified" in caplog.text
+    assert not relaunch(files, flags).exists(KEY)
+    assert not relaunch(files).exists(KEY)
+
+
+def test_files_written_after_the_launch_vouch_for_nothing(files, monkeypatch):
+    monkeypatch.setattr(weights, "_launched", lambda: 0)
+    assert store_a_page(relaunch(files))
+    assert not relaunch(files).exists(KEY)
+
+
+def send(request):
+    """Through the kind of dispatcher that the scheduler has."""
+    TypeBasedDispatcher([(object, lambda _: SimpleNamespace(success=True))])(request)
+
+
+UPDATES = [
+    requests.UpdateWeightFromDiskReqInput(model_path="dummy"),
+    requests.UpdateWeightsFromTensorReqInput(serialized_named_tensors=[]),
+    requests.UpdateWeightsFromDistributedReqInput(names=[], dtypes=[], shapes=[]),
+    requests.UpdateWeightsFromIPCReqInput(zmq_handles={}),
+    requests.BeginWeightUpdateReqInput(),
+    requests.EndWeightUpdateReqInput(),
+    requests.ReleaseMemoryOccupationReqInput(),
+    requests.CheckWeightsReqInput(action="reset_tensors"),
+]
+
+
+@pytest.mark.parametrize("update", UPDATES, ids=lambda update: type(update).__name__)
+def test_writes_from_before_an_update_are_refused_until_sglang_flushes(update):
+    rig, stored, queued = parts.rig(4), parts.keys(4), parts.keys(4)
+    send(requests.ContinueGenerationReqInput())
+    assert rig.set(stored)
+    send(update)
+    assert not rig.set(queued)
+    assert rig.exists(stored) == rig.get(stored) == 0
+
+    rig.controller.reset()
+    assert rig.exists(stored) == rig.exists(queued) == 0
+    assert rig.set(queued)
+    assert rig.get(queued) == 4
+
+
+def test_an_update_right_after_a_flush_needs_no_second_one():
+    rig, keys = parts.rig(4), parts.keys(4)
+    send(requests.ContinueGenerationReqInput())
+    assert rig.set(keys)
+    rig.controller.reset()
+    send(UPDATES[1])
+    assert rig.exists(keys) == 0
+    assert rig.set(keys)
+
+
+def test_requests_that_leave_the_weights_alone_keep_the_hits():
+    rig, keys = parts.rig(4), parts.keys(4)
+    assert rig.set(keys)
+    send(requests.CheckWeightsReqInput())
+    send(requests.ReleaseMemoryOccupationReqInput(tags=["kv_cache"]))
+    send(requests.DestroyWeightsUpdateGroupReqInput())
+    assert rig.exists(keys) == 4
