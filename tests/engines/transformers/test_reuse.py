@@ -166,7 +166,7 @@ def test_damaged_files_cost_only_a_recompute(kind, tmp_path):
         handle = kvkeep.attach(model, store)
         model.generate(FIRST, max_new_tokens=1)
         store.flush()
-        entries = [path for path in tmp_path.rglob("*.kv")]
+        entries = list(tmp_path.rglob("*.kv"))
         assert entries
         for path in entries:
             data = bytearray(path.read_bytes())

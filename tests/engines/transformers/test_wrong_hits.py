@@ -258,4 +258,4 @@ def test_rope_that_depends_on_the_length_is_cached_only_where_it_does_not(rope, 
     answer = model.generate(PROMPT, max_new_tokens=60)
     model.generate(answer, max_new_tokens=1)
     assert "RoPE" in handle.last.reason
-    assert [cached(model, handle, answer[:, :90]) for _ in range(2)][1] == 89
+    assert [cached(model, handle, answer[:, :90]) for _ in range(2)][1] == 80

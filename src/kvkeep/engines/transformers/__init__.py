@@ -1,4 +1,4 @@
-"""Transformers: after `attach`, `generate` restores the longest stored prefix and saves the rest."""
+"""Transformers: `generate` restores the longest stored prefix, and saves what it computes."""
 
 from kvkeep.engines.transformers.attachment import Attachment, attach
 from kvkeep.engines.transformers.reuse import Reuse

@@ -74,6 +74,13 @@ class Layers:
     def read(self, cache: Any) -> Tensors:
         return {place: place.read(cache) for place in self.samples}
 
+    def begun(self, cache: Any) -> bool:
+        return all(getattr(place.read(cache), "ndim", 0) > 1 for place in self.samples)
+
+    def first_column(self, cache: Any) -> int:
+        layer = cache.layers[next(iter(self.samples)).layer]
+        return int(layer.cumulative_length - layer.keys.shape[2]) if self.window else 0
+
     def blocks(self, tensors: Tensors, row: int, offset: int, tokens: int) -> Blocks | None:
         """The whole blocks that `row` holds of a prompt's first `tokens` tokens.
 

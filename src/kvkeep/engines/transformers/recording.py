@@ -91,7 +91,10 @@ class Recording:
                     if (sequences[:, : len(tokens)] == tokens).all(axis=1).any()
                 ]
             )
-        self._save_attention([layers for layers in self._groups if not layers.recurrent], ends)
+        attention = [layers for layers in self._groups if not layers.recurrent]
+        if sequences is None:  # a pass may have stopped anywhere, but full layers only ever grow
+            attention = [g for g in attention if not g.window and g.begun(self._cache)]
+        self._save_attention(attention, ends)
         return self._saves
 
     def release(self) -> None:
@@ -126,21 +129,7 @@ class Recording:
     def _save_attention(self, chosen: list[Layers], ends: dict[int, int]) -> None:
         fed, pads, saves = self._tokens(), self._prompts.pads, []
         tensors = {layers: layers.read(self._cache) for layers in chosen}
-        # A pass that was interrupted leaves some layers ahead of the others.
-        held = [(layers, place, t) for layers, own in tensors.items() for place, t in own.items()]
-        if any(
-            t is None or (not layers.window and t.shape[-2] < self._prompts.columns)
-            for layers, _, t in held
-        ):
-            return
-        offsets = {}
-        for layers, own in tensors.items():
-            starts = {
-                self._cache.layers[p.layer].get_seq_length() - t.shape[2] for p, t in own.items()
-            }
-            if len(starts) > 1:
-                return
-            offsets[layers] = starts.pop()
+        offsets = {layers: layers.first_column(self._cache) for layers in chosen}
         distinct = {(pads[row], fed[row, :end].tobytes()): row for row, end in ends.items()}
         for row in distinct.values():
             chain = self._prompts.chain(row, fed[row, : ends[row]])
