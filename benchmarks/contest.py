@@ -1,5 +1,6 @@
 """Contenders take turns, because a machine's speed drifts more than they differ."""
 
+import random
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -15,9 +16,11 @@ _WARM_UPS = 2  # first touch of memory and of disk blocks is slow, and a tier mu
 def medians(contenders: Mapping[str, Round], rounds: int) -> dict[str, dict[str, float]]:
     """By measure, then by contender."""
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    shuffler = random.Random(0)
     for number in range(-_WARM_UPS, rounds):
-        for name, turn in contenders.items():
-            figures = turn()
+        # In a fixed order, one would always inherit the memory and blocks that another just freed.
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            figures = contenders[name]()
             shown = ", ".join(f"{measure} {value:.1f}" for measure, value in figures.items())
             progress(f"{'warm-up' if number < 0 else f'round {number + 1}'}, {name}: {shown}")
             if number >= 0:

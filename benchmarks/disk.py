@@ -1,4 +1,4 @@
-"""Saves until `flush` returns, and loads by a new store from a disk that nothing has cached."""
+"""Saves until `flush` returns, and loads of what is in neither memory nor the page cache."""
 
 import tempfile
 from functools import partial
@@ -18,9 +18,18 @@ _MEASURES = {"save": "Disk save", "load": "Disk load, cold"}
 
 def run() -> list[Row]:
     work = Workload()
-    own = {"kvkeep": partial(_round_trip, work), "no memory tier": partial(_round_trip, work, 0)}
-    with tempfile.TemporaryDirectory() as folder, peers.lmcache("disk", work.length) as rivals:
-        device = Device(work.bytes, Path(folder) / "device")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Store(Path(folder, "store"), memory=work.tier_bytes) as running,
+        Store(Path(folder, "store"), memory=work.tier_bytes, disk=0) as neighbour,
+        peers.lmcache("disk", work.length) as rivals,
+    ):
+        own = {
+            "new store": partial(_in_new_stores, work),
+            "new store, memory=0": partial(_in_new_stores, work, 0),
+            "running store": partial(_in_running_store, work, running, neighbour),
+        }
+        device = Device(work.bytes, Path(folder, "device"))
         limits = {f"device, {n} in flight": partial(device.round_trip, n) for n in (4, 16)}
         results = medians(own | rivals | limits, _ROUNDS)
     sglang = {f"SGLang page {n}": peers.sglang_file(n, work.length, _ROUNDS) for n in (16, 64)}
@@ -34,16 +43,32 @@ def run() -> list[Row]:
         best = max(value for name, value in others.items() if name != peers.LMCACHE_LENT_A_COPIER)
         limit = max(figures[name] for name in limits)
         goal = "≥ 2× the better peer, or ≥ 85% of the device"
-        met = figures["kvkeep"] >= min(2 * best, 0.85 * limit)
-        rows.append(Row(what, "GB/s", figures["kvkeep"], others, {"device": limit}, goal, met))
-        rows.append(Row(f"{what}, with memory=0", "GB/s", figures["no memory tier"]))
+        for case in own:
+            met = figures[case] >= min(2 * best, 0.85 * limit)
+            rows.append(
+                Row(f"{what}, {case}", "GB/s", figures[case], others, {"device": limit}, goal, met)
+            )
     return rows
 
 
-def _round_trip(work: Workload, memory: int | None = None) -> dict[str, float]:
+def _in_new_stores(work: Workload, memory: int | None = None) -> dict[str, float]:
+    """As after a restart: this pays for the first touch of the memory tier, which no peer does."""
     with tempfile.TemporaryDirectory() as folder:
         with Store(folder, memory) as store:
             saved = work.timed_save(Bound(store, work).save)
         drop_page_cache(Path(folder))
         with Store(folder, memory) as store:
             return {"save": saved, "load": work.timed_load(Bound(store, work).load)}
+
+
+def _in_running_store(work: Workload, store: Store, neighbour: Store) -> dict[str, float]:
+    """As the peers run. The `neighbour` shares only the memory tier, and crowds the prompt out."""
+    bound, crowd = Bound(store, work), Bound(neighbour, work).cache
+    store.clear()
+    saved = work.timed_save(bound.save)
+    for salt in ("one", "two"):
+        crowd.save(work.tokens, work.source, salt).result()
+    if crowd.lookup(work.tokens):
+        raise AssertionError("the prompt is still in memory")
+    drop_page_cache(store.settings.dir)
+    return {"save": saved, "load": work.timed_load(bound.load)}
