@@ -4,16 +4,22 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from kvkeep.metrics.recorder import Recorder
+from kvkeep.metrics.series import Counter
+
 log = logging.getLogger("kvkeep")
 
 
 class Faults:
     """Warns of the first fault of each kind, and keeps the repeats to the debug log."""
 
-    def __init__(self) -> None:
+    def __init__(self, metrics: Recorder) -> None:
+        self.metrics = metrics
         self._seen: set[str] = set()
 
     def report(self, what: str, cause: object) -> None:
+        """`what` is a fixed phrase, since up to any semicolon it is also a metric's label."""
+        self.metrics.count(Counter.FAULTS, 1, what.partition(";")[0])
         level = logging.DEBUG if what in self._seen else logging.WARNING
         self._seen.add(what)
         log.log(level, "kvkeep: %s: %s", what, cause)

@@ -12,7 +12,9 @@ from kvkeep.cache.cache import Cache
 from kvkeep.cache.runtime import Runtime
 from kvkeep.identity.model import Model
 from kvkeep.layout.groups import Kind, Layout
+from kvkeep.metrics.events import Event
 from kvkeep.settings import Settings
+from kvkeep.tiers.entry import Selection
 
 if TYPE_CHECKING:
     from kvkeep.cache.bound import BoundCache
@@ -36,7 +38,7 @@ class Store:
         remote: str | None = None,
     ) -> None:
         self.settings = Settings.resolve(dir=dir, memory=memory, disk=disk, remote=remote)
-        self._closed = False
+        self.closed = False
         # By process id, because neither threads nor locks survive a fork.
         self._runtimes: dict[int, tuple[Runtime, Callable[[], object]]] = {}
         self._opening: dict[int, threading.Lock] = {}
@@ -65,17 +67,21 @@ class Store:
         log.info("kvkeep: %s for %s", self._runtime(), model)
         return cache
 
+    def record(self, model: str | None, event: Event) -> None:
+        """For engine adapters: counts an event under the name of its model."""
+        self._runtime().metrics.record(model, event)
+
     def flush(self) -> int:
         """Waits for accepted saves, and returns how many were dropped since the last flush."""
-        return 0 if self._closed else self._runtime().flush()
+        return 0 if self.closed else self._runtime().flush()
 
     def clear(self) -> None:
         """Removes every entry, for all processes. Other files in the folder stay."""
-        self._runtime().clear()
+        self._runtime().clear(Selection())
 
     def close(self) -> None:
         """Finishes pending saves. It also happens at exit."""
-        self._closed = True
+        self.closed = True
         if own := self._runtimes.pop(os.getpid(), None):
             own[1]()
 
@@ -86,7 +92,7 @@ class Store:
         self.close()
 
     def _runtime(self) -> Runtime:
-        if self._closed:
+        if self.closed:
             raise ValueError("the store is closed: open a new kvkeep.Store")
         pid = os.getpid()
         with self._opening.setdefault(pid, threading.Lock()):

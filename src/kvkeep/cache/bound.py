@@ -7,7 +7,7 @@ from typing import Any
 from kvkeep.arrays import Ints
 from kvkeep.cache.cache import Cache
 from kvkeep.cache.job import Blocks, block_table
-from kvkeep.identity.chain import Chain, Salt, Tokens
+from kvkeep.identity.chain import Chain, Salt, Tokens, token_count
 from kvkeep.layout.groups import Kind, Layout
 from kvkeep.layout.pages import Layers, Pages, named_layers
 from kvkeep.transfer.choice import mover_for
@@ -43,7 +43,9 @@ class BoundCache:
     def load(self, tokens: Tokens, blocks: Sequence[int] | Ints, salt: Salt = None) -> Future[int]:
         """Resolves to the leading tokens that were restored, in every layer."""
         chain = self._chain(tokens, salt)
-        return self._cache.load(chain, self._blocks(chain, blocks))
+        return self._cache.load(
+            chain, self._blocks(chain, blocks), prompt_tokens=token_count(tokens)
+        )
 
     def _chain(self, tokens: Tokens, salt: Salt) -> Chain:
         return Chain.from_tokens(tokens, self._cache.block_tokens, salt=salt)

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict
 
 import numpy as np
 
-from kvkeep.arrays import Keys, Mask
+from kvkeep.arrays import Mask
+from kvkeep.cache.diagnosis import diagnose
 from kvkeep.cache.job import Blocks, Lane, Place
 from kvkeep.cache.loading import Load
+from kvkeep.cache.namespaces import Namespaces
 from kvkeep.cache.runtime import Runtime
 from kvkeep.cache.saving import Save
 from kvkeep.identity.chain import Chain
 from kvkeep.identity.model import Model
-from kvkeep.layout.groups import Layout, chain_block_tokens, longest_hit
+from kvkeep.layout.groups import Layout, longest_hit
+from kvkeep.metrics.events import Prefill
+from kvkeep.tiers.entry import Selection
 
 
 class Cache:
@@ -28,23 +31,14 @@ class Cache:
         if not layout:
             raise ValueError("a layout needs at least one group")
         self.model, self.layout = model, tuple(layout)
-        self.block_tokens = chain_block_tokens(layout)
+        self._runtime, self._own = runtime, Namespaces.of(model, layout)
+        self.block_tokens = self._own.block_tokens
         """The block size to build chains with."""
-        self._runtime = runtime
-        described = [asdict(group) for group in layout]
-        self._namespaces = [
-            model.namespace([described, index], replicated=group.replicated)
-            for index, group in enumerate(layout)
-        ]
+        self._introduce()
 
     def stored(self, chain: Chain) -> list[Mask]:
         """For each group, which of its blocks some tier holds."""
-        runtime, masks = self._runtime(), []
-        for keys in self._keys(chain):
-            present = runtime.memory.contains(keys)
-            present[~present] = runtime.disk.contains(keys[~present])
-            masks.append(present)
-        return masks
+        return list(map(self._runtime().stored, self._own.keys(chain)))
 
     def lookup(self, chain: Chain, start: int = 0) -> int:
         """The leading tokens that a load would now restore, counting the engine's own `start`."""
@@ -59,15 +53,29 @@ class Cache:
         return runtime.saver.submit(save.run)
 
     def load(
-        self, chain: Chain, blocks: Sequence[Blocks | None], start: int = 0, at: Place | None = None
+        self,
+        chain: Chain,
+        blocks: Sequence[Blocks | None],
+        start: int = 0,
+        at: Place | None = None,
+        *,
+        prompt_tokens: int | None = None,
     ) -> Future[int]:
         """Restores the longest prefix that the tables have room for, from the token `start` on.
 
         Resolves to its length, never less than `start`. Blocks written past it are zeroed.
+        Given `prompt_tokens`, it also does `record_prefill`.
         """
-        runtime = self._runtime()
-        load = Load(runtime, self._lanes(runtime, chain, blocks), start)
-        return runtime.loaders.submit(load.run, (at or Place.head()).stamp)
+        runtime, leader = self._runtime(), self.model.is_leader
+        load = Load(runtime, self._lanes(runtime, chain, blocks), start, leader=leader)
+
+        def run() -> int:
+            length = load.run((at or Place.head()).stamp)
+            if prompt_tokens is not None and leader:
+                self._record(runtime, chain, prompt_tokens, length - start, start)
+            return length
+
+        return runtime.loaders.submit(run)
 
     def resume(self, head: Chain) -> Place:
         """Marks `head` as used, and returns the place `at` which to save or load what follows it.
@@ -75,26 +83,38 @@ class Cache:
         Lengths and starts then count within each part, and no call pays for the parts before it.
         """
         at = Place.head()
-        self._runtime().touch(np.concatenate(self._keys(head)), at.stamp)
+        self._runtime().touch(np.concatenate(self._own.keys(head)), at.stamp)
         return at.after(head)
+
+    def record_prefill(self, chain: Chain, tokens: int, restored: int, start: int = 0) -> None:
+        """Counts a prompt of `tokens`, of which `restored` came from here after the engine's own
+        `start`, and works out in the background why no more did.
+
+        Call it once a request, not once a rank: after the load, and before the request's save.
+        """
+        self._record(self._runtime(), chain, tokens, restored, start)
 
     def clear(self) -> None:
         """Removes this model's entries from every tier, for all processes."""
-        self._runtime().clear(self._namespaces)
+        self._runtime().clear(Selection(self._own.ids))
 
-    def _keys(self, chain: Chain) -> list[Keys]:
-        if chain.block_tokens != self.block_tokens:
-            raise ValueError(
-                f"the chain has blocks of {chain.block_tokens} tokens, not {self.block_tokens}"
-            )
-        return [
-            chain.keys(namespace, group.block_tokens)
-            for namespace, group in zip(self._namespaces, self.layout, strict=True)
-        ]
+    def _introduce(self) -> None:
+        """Tells the journal whose the namespaces are, so that commands can name them."""
+        for namespace in self._own.ids:
+            self._runtime().metrics.introduce(namespace, self.model.name, self._own.describe())
+
+    def _record(
+        self, runtime: Runtime, chain: Chain, tokens: int, restored: int, start: int
+    ) -> None:
+        def record() -> None:
+            miss = diagnose(runtime, self._own, chain, tokens, start + restored)
+            runtime.metrics.record(self.model.name, Prefill(tokens, restored, miss))
+
+        runtime.saver.submit(record)  # ahead of the save that will store what was missing
 
     def _lanes(self, runtime: Runtime, chain: Chain, blocks: Sequence[Blocks | None]) -> list[Lane]:
         if len(blocks) != len(self.layout):
             raise ValueError(f"{len(blocks)} block tables for {len(self.layout)} groups")
         for given in filter(None, blocks):
             runtime.serve(given.mover)
-        return list(map(Lane.of, self.layout, self._namespaces, self._keys(chain), blocks))
+        return list(map(Lane.of, self.layout, self._own.ids, self._own.keys(chain), blocks))

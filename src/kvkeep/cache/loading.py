@@ -1,5 +1,6 @@
 """One load: from the tiers into the engine's blocks."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 
@@ -11,6 +12,7 @@ from kvkeep.cache.part import Part
 from kvkeep.cache.read_through import read_through
 from kvkeep.cache.runtime import Runtime
 from kvkeep.layout.groups import longest_hit
+from kvkeep.metrics.series import Counter
 from kvkeep.tiers.tier import Tier
 from kvkeep.transfer.mover import Piece
 
@@ -20,7 +22,12 @@ _Copies = list[tuple[list[Part], Future[bool]]]
 
 
 class Load:
-    def __init__(self, runtime: Runtime, lanes: Sequence[Lane], start: int) -> None:
+    def __init__(
+        self, runtime: Runtime, lanes: Sequence[Lane], start: int, *, leader: bool
+    ) -> None:
+        """Every rank counts its bytes, but only the `leader` counts the tokens."""
+        self._leader = leader
+        self._served: dict[str, list[Part]] = {}
         self._runtime, self._lanes, self._start = runtime, lanes, start
         self._written = {lane: np.zeros(len(lane.keys), bool) for lane in lanes}
         self._valid = {lane: np.zeros(len(lane.keys), bool) for lane in lanes}
@@ -34,6 +41,7 @@ class Load:
 
     def run(self, stamp: int) -> int:
         """Returns the leading tokens that are valid in every group."""
+        began = time.monotonic()
         # A failed block shortens the hit, and a shorter hit may need another window or snapshot.
         while any(plan := self._plan()):
             in_memory, on_disk = plan
@@ -48,6 +56,7 @@ class Load:
         self._zero_the_rest()
         if self._length:
             self._runtime.touch(self._chain(), stamp)
+        self._record(time.monotonic() - began)
         return self._length
 
     def _plan(self) -> tuple[list[Part], list[Part]]:
@@ -98,6 +107,8 @@ class Load:
                 self._written[part.lane][part.span] = True
                 self._valid[part.lane][part.span] = copied and part.slot.id in surviving
                 self._tries[part.lane][part.span] -= 1
+                if self._valid[part.lane][part.start]:
+                    self._served.setdefault(self._runtime.memory.name, []).append(part)
 
     def _read(self, parts: list[Part], stamp: int) -> None:
         if parts:
@@ -106,6 +117,7 @@ class Load:
                 self._tries[part.lane][part.span] = 0
             for part in filter(None, read_through(self._runtime, parts, stamp)):
                 self._written[part.lane][part.span] = self._valid[part.lane][part.span] = True
+                self._served.setdefault(self._runtime.disk.name, []).append(part)
 
     def _zero_the_rest(self) -> None:
         """Stray NaNs poison attention, even in blocks that are masked out."""
@@ -114,6 +126,21 @@ class Load:
             if (stray := self._written[lane] & ~(self._valid[lane] & in_hit)).any():
                 zeros = np.zeros((1, lane.group.block_bytes), np.uint8)
                 lane.scatter([Piece(block, zeros) for block in lane.table[stray, None]])
+
+    def _record(self, seconds: float) -> None:
+        metrics, model, sizes = self._runtime.metrics, self._lanes[0].namespace, {}
+        for tier, parts in self._served.items():
+            used = (part.within(part.lane.group.needed(self._length)) for part in parts)
+            if size := sum(len(part) * part.lane.group.block_bytes for part in used):
+                sizes[tier] = size
+        for tier, size in sizes.items():
+            metrics.count(Counter.READ_BYTES, size, model, tier)
+            if self._leader:
+                tokens = (self._length - self._start) * size / sum(sizes.values())
+                metrics.count(Counter.HIT_TOKENS, tokens, model, tier)
+        if sizes:
+            slowest = [tier for tier in sizes if tier != self._runtime.memory.name] or list(sizes)
+            metrics.time(seconds, model, "load", slowest[-1])
 
     def _longest_hit(self, present: dict[Lane, Mask]) -> int:
         return longest_hit([lane.group for lane in present], list(present.values()), self._start)

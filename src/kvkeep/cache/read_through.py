@@ -8,6 +8,7 @@ from contextlib import suppress
 from kvkeep.arrays import Bytes, leading
 from kvkeep.cache.part import Part
 from kvkeep.cache.runtime import Runtime
+from kvkeep.metrics.events import Reason
 from kvkeep.tiers.entry import Slot
 from kvkeep.workers import fulfil
 
@@ -29,9 +30,9 @@ def read_through(runtime: Runtime, parts: Sequence[Part], stamp: int) -> list[Pa
             wait([restored for restored in pending if not restored.cancel()])
             break
 
-    promoted = [home for read in reads if (home := read.give_up_home())]
-    memory.publish(promoted)
-    runtime.prepare_memory(promoted)
+    late = (part for part, read in zip(parts, reads, strict=True) if read.restored.cancelled())
+    runtime.metrics.lose((part.slot.entry.key(part.row) for part in late), Reason.TOO_SLOW)
+    memory.publish([home for read in reads if (home := read.give_up_home())])
     return [read.restored.result() for read in reads if not read.restored.cancelled()]
 
 

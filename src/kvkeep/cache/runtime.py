@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 
 from kvkeep import machine
-from kvkeep.arrays import Keys
+from kvkeep.arrays import Keys, Mask
+from kvkeep.cache.reporter import Reporter
 from kvkeep.cache.write_behind import WriteBehind
 from kvkeep.faults import Faults
+from kvkeep.metrics.recorder import Recorder
 from kvkeep.settings import Settings, format_size
 from kvkeep.tiers import arena
 from kvkeep.tiers.disk import DiskTier
-from kvkeep.tiers.entry import Slot
+from kvkeep.tiers.entry import Selection, Slot
+from kvkeep.tiers.folder import Folder
+from kvkeep.tiers.journal import Journal
 from kvkeep.tiers.memory import MemoryTier
 from kvkeep.tiers.staging import Staging
 from kvkeep.transfer.mover import Mover
@@ -27,9 +31,15 @@ _STALL = 30.0  # seconds without progress, after which a flush gives up
 
 
 class Runtime:
-    def __init__(self, settings: Settings) -> None:
-        self.folder, self.faults = settings.dir, Faults()
-        memory, disk = (0, 0) if settings.disable else (settings.memory, settings.disk)
+    def __init__(self, settings: Settings, *, visiting: bool = False) -> None:
+        """A visitor opens only what exists already."""
+        self.folder, self.metrics = settings.dir, Recorder()
+        self.faults, folder = Faults(self.metrics), Folder(settings.dir)
+        memory, disk = settings.memory, settings.disk
+        if settings.disable or (visiting and not settings.dir.exists()):
+            memory = disk = 0
+        elif visiting and not (folder.path / "owners").exists():
+            disk = 0
         if memory != 0 or disk != 0:
             try:
                 settings.dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -39,9 +49,9 @@ class Runtime:
                 self.faults.report("cannot create the store's folder; set KVKEEP_DIR", error)
 
         dispatcher = Workers("write-behind", 1)
-        self.memory = MemoryTier(settings.dir, memory, self.faults)
+        self.memory = MemoryTier(settings.dir, memory, self.faults, visiting=visiting)
         self.disk = DiskTier(settings.dir, disk, self.faults, dispatcher.submit)
-        self.write_behind = WriteBehind(self.memory, self.disk, dispatcher)
+        self.write_behind = WriteBehind(self.memory, self.disk, dispatcher, self.metrics)
         self.read_staging, self.write_staging = Staging(_STAGING_BYTES), Staging(_STAGING_BYTES)
 
         on = bool(self.memory or self.disk)
@@ -51,9 +61,11 @@ class Runtime:
         self.copiers = Workers("copy", min(machine.cores(), _MOST_COPIERS) if on else 0)
         self.readers = Workers("read", _READS_IN_FLIGHT if self.disk else 0)
         self._gardener = Workers("prepare", 1)
+        self.journal = Journal(folder)
+        self._reporter = Reporter(self.journal, self.faults) if on else None
 
         wait([self.write_behind.barrier()], _CATCH_UP_WAIT)
-        if self.memory:
+        if self.memory and not visiting:
             self._gardener.submit(arena.remove_dead_arenas)
             self.prepare_memory()
 
@@ -76,6 +88,19 @@ class Runtime:
             self.memory.pin_with(mover.pin)
             self.prepare_memory()
 
+    def stored(self, keys: Keys) -> Mask:
+        present = self.memory.contains(keys)
+        present[~present] = self.disk.contains(keys[~present])
+        return present
+
+    def is_continued(self, key: Keys) -> bool:
+        return self.memory.is_continued(key) or self.disk.is_continued(key)
+
+    def report(self) -> None:
+        """Shows other processes what this one has recorded, without waiting for the next round."""
+        if self._reporter:
+            self._reporter.report()
+
     def touch(self, chain: Keys, stamp: int) -> None:
         """Marks entries as used, in the background but ahead of any save that follows."""
         self.saver.submit(self.memory.touch, chain, stamp)
@@ -83,13 +108,14 @@ class Runtime:
 
     def flush(self) -> int:
         self._settle()
+        self.report()
         return self.write_behind.take_dropped()
 
-    def clear(self, namespaces: Sequence[bytes] | None = None) -> None:
+    def clear(self, selection: Selection) -> dict[str, int]:
+        """Returns the bytes freed in each tier."""
         self._settle()
         # The disk first, or a load in between could promote an entry again.
-        self.disk.clear(namespaces)
-        self.memory.clear(namespaces)
+        return {tier.name: tier.clear(selection) for tier in (self.disk, self.memory) if tier}
 
     def close(self) -> None:
         self.loaders.stop()
@@ -99,6 +125,9 @@ class Runtime:
         # These may be stuck on a disk, but by now they cannot touch an engine's memory.
         self.readers.stop(timeout=1)
         self.write_behind.stop(timeout=1)
+        if self._reporter:
+            self._reporter.close()
+        self.journal.close()
         self.disk.close()
         self.memory.close()
         self._gardener.stop()

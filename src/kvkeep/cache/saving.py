@@ -13,6 +13,7 @@ from kvkeep.cache.job import Lane, Place, batched
 from kvkeep.cache.runtime import Runtime
 from kvkeep.cache.write_behind import Ticket, Write
 from kvkeep.layout.groups import longest_hit
+from kvkeep.metrics.events import Reason
 from kvkeep.tiers.entry import MAX_BLOCKS, Entry, Slot
 from kvkeep.transfer.mover import Piece
 
@@ -46,14 +47,15 @@ class Save:
 
     def run(self) -> int:
         """Returns the leading tokens that are now stored."""
-        memory, disk = self._runtime.memory, self._runtime.disk
+        memory, disk, began = self._runtime.memory, self._runtime.disk, time.monotonic()
         in_memory = {lane: memory.contains(lane.keys) for lane in self._lanes}
         on_disk = {lane: disk.contains(lane.keys) for lane in self._lanes}
         self._kept = {lane: in_memory[lane] | on_disk[lane] for lane in self._lanes}
         packs = self._pack()
         held = sum(int(mask.sum()) * lane.group.block_bytes for lane, mask in in_memory.items())
         chain = np.concatenate([lane.keys for lane in self._lanes])
-        ticket = Ticket(chain, self._at.stamp, held + sum(pack.entry.size for pack in packs))
+        weight = held + sum(pack.entry.size for pack in packs)
+        ticket = Ticket(self._lanes[0].namespace, chain, self._at.stamp, weight)
         if held:
             memory.touch(chain, ticket.stamp)
 
@@ -70,6 +72,12 @@ class Save:
             wait(self._copies)
             if self._to_disk:
                 self._runtime.write_behind.finish(ticket)
+        if packs:
+            tier = (disk if rest else memory).name
+            self._runtime.metrics.time(time.monotonic() - began, ticket.namespace, "save", tier)
+        if ticket.dropped:
+            lost = (pack for pack in packs if not self._kept[pack.lane][pack.span].all())
+            self._runtime.metrics.lose((pack.entry.key() for pack in lost), Reason.DROPPED)
         return longest_hit([lane.group for lane in self._lanes], list(self._kept.values()))
 
     def _pack(self) -> list[_Pack]:

@@ -8,6 +8,9 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
 from kvkeep.arrays import Bytes, Keys, as_keys
+from kvkeep.metrics.events import Reason
+from kvkeep.metrics.recorder import Recorder
+from kvkeep.metrics.series import Counter
 from kvkeep.tiers.disk import DiskTier
 from kvkeep.tiers.entry import Entry, Slot
 from kvkeep.tiers.files import encode_trailer
@@ -23,6 +26,7 @@ _SAFE_SHARE = 0.75  # of the memory tier
 class Ticket:
     """One save's dealings with the disk."""
 
+    namespace: bytes
     chain: Keys
     stamp: int
     weight: int
@@ -45,7 +49,9 @@ class Write:
 
 
 class WriteBehind:
-    def __init__(self, memory: MemoryTier, disk: DiskTier, dispatcher: Workers) -> None:
+    def __init__(
+        self, memory: MemoryTier, disk: DiskTier, dispatcher: Workers, metrics: Recorder
+    ) -> None:
         """`dispatcher` has one thread, so that a chain's head gets its room before its tail."""
         self._memory, self._disk, self._dispatcher = memory, disk, dispatcher
         self._stages = [Workers(name, count if disk else 0) for name, count in _STAGES.items()]
@@ -53,7 +59,7 @@ class WriteBehind:
         self._open: set[Ticket] = set()
         self._current: Ticket | None = None
         self._in_flight: deque[Future[None]] = deque()
-        self._dropped = 0
+        self._metrics, self._dropped = metrics, 0
         self.last_progress = time.monotonic()
 
     def admit(self, ticket: Ticket, deadline: float) -> bool:
@@ -99,7 +105,9 @@ class WriteBehind:
 
     def drop(self, ticket: Ticket) -> None:
         with self._changed:
-            self._dropped += not ticket.dropped
+            if not ticket.dropped:
+                self._dropped += 1
+                self._metrics.count(Counter.DROPPED_SAVES, 1, ticket.namespace)
             ticket.dropped = True
 
     def barrier(self) -> Future[None]:
@@ -177,6 +185,7 @@ class WriteBehind:
         finally:
             if not written:
                 self._disk.release([slot])
+                self._metrics.lose([write.entry.key()], Reason.DROPPED)
                 self.drop(ticket)
             self._conclude(ticket, write, written)
 

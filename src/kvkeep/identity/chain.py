@@ -90,6 +90,10 @@ class Chain:
         return self.hashes[every - 1 :: every] ^ as_keys(namespace)
 
 
+def token_count(tokens: Any) -> int:
+    return int(tokens.shape[-1]) if hasattr(tokens, "shape") else len(tokens)
+
+
 def tenant_of(salt: Salt) -> bytes:
     if not isinstance(salt, Salt):
         raise TypeError(f"salt must be a string, bytes or None, not {type(salt).__name__}")

@@ -47,6 +47,11 @@ class Model:
             )
             object.__setattr__(self, "weights", f"run-{secrets.token_hex(16)}")
 
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is the one shard that speaks for all, so that tokens are counted once."""
+        return self.tp_rank == self.pp_rank == self.cp_rank == 0
+
     def namespace(self, layout: object, *, replicated: bool = False) -> bytes:
         """Where this shard's KV in `layout` lives. Tensor-parallel ranks share replicated KV."""
         fields = asdict(self)

@@ -59,6 +59,8 @@ class Group:
     """A digest of the layers' names, shapes, dtypes and byte order."""
     replicated: bool = False
     """Whether every tensor-parallel rank holds the same bytes, as under MLA."""
+    dtype: str = ""
+    """For people: the signature covers it too."""
 
     def __post_init__(self) -> None:
         _positive("block_tokens", self.block_tokens)
@@ -87,12 +89,17 @@ def chain_block_tokens(layout: Layout) -> int:
     return math.gcd(*(group.block_tokens for group in layout))
 
 
+def hit_step(layout: Layout) -> int:
+    """Every hit is a multiple of this many tokens."""
+    return math.lcm(*(group.block_tokens for group in layout))
+
+
 def longest_hit(layout: Layout, present: Sequence[Mask], start: int = 0) -> int:
     """The most tokens that every group can serve from its `present` blocks.
 
     The engine has the first `start` tokens already, so the result is never less than that.
     """
-    step = math.lcm(*(group.block_tokens for group in layout))
+    step = hit_step(layout)
     if start < 0 or start % step:
         raise ValueError(f"start={start} is not on a block boundary: use a multiple of {step}")
     served = []

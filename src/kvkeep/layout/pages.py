@@ -58,7 +58,8 @@ class Pages:
         self.signature = digest("pages", members).hex()
 
     def group(self, kind: Kind, block_tokens: int, *, replicated: bool = False) -> Group:
-        return Group(kind, block_tokens, self.block_bytes, self.signature, replicated)
+        dtype = ", ".join(sorted({str(part.dtype).removeprefix("torch.") for part in self.parts}))
+        return Group(kind, block_tokens, self.block_bytes, self.signature, replicated, dtype)
 
 
 def named_layers(layers: Layers) -> dict[Any, Layer]:

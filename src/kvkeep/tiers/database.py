@@ -6,8 +6,8 @@ import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -38,21 +38,18 @@ class Session:
 
 
 class Database:
-    def __init__(self, path: Path, before_use: Callable[[], None] = lambda: None) -> None:
-        self._before_use = before_use
+    def __init__(self, path: Path) -> None:
         self._reader = _Connection(path, _READ_DEADLINE)
         self._writer = _Connection(path, DEADLINE)
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
-        self._before_use()
-        with self._reader.use() as connection:
+        with self._in_use(), self._reader.use() as connection:
             yield Session(connection)
 
     @contextmanager
     def writing(self) -> Iterator[Session]:
-        self._before_use()
-        with self._writer.use() as connection, connection:
+        with self._in_use(), self._writer.use() as connection, connection:
             connection.execute("BEGIN IMMEDIATE")
             yield Session(connection)
 
@@ -61,6 +58,14 @@ class Database:
         for connection in (self._reader, self._writer):
             with connection.lock:
                 connection.close()
+
+    def _in_use(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def json_fields(count: int) -> str:
+    """The columns of a row that `json_each` yields as a list."""
+    return ", ".join(f"json_extract(value, '$[{index}]')" for index in range(count))
 
 
 def create_database(path: Path, script: str, *, shared_memory: bool = True) -> None:

@@ -2,23 +2,22 @@
 
 import errno
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from kvkeep import machine
 from kvkeep.arrays import Bytes, Mask
 from kvkeep.faults import Faults
+from kvkeep.metrics.events import Reason
 from kvkeep.tiers import files
-from kvkeep.tiers.database import DamagedDatabaseError, Database, create_database
-from kvkeep.tiers.entry import Entry, Slot
+from kvkeep.tiers.database import DamagedDatabaseError
+from kvkeep.tiers.entry import Entry, Selection, Slot
 from kvkeep.tiers.folder import Folder, Quota, file_size
-from kvkeep.tiers.index import Index, schema
-from kvkeep.tiers.locks import FileLock
+from kvkeep.tiers.healing import HealingDatabase
+from kvkeep.tiers.index import Index, new_stamp, schema
 from kvkeep.tiers.tier import Tier
 
 _ADOPTED_AT_ONCE = 1024
@@ -33,16 +32,13 @@ class DiskTier(Tier):
     ) -> None:
         """`later` runs a call in the background, ahead of any write that follows."""
         super().__init__(faults)
-        self._folder = Folder(store)
-        self._ledger = self._folder.path / "ledger.db"
+        self.folder = Folder(store)
         self._asked, self._later = budget, later
-        self._database = Database(self._ledger, self._follow_ledger)
-        self._inode: int | None = None
-        self._following = threading.Lock()
+        self._ledger = HealingDatabase(self.folder, "ledger.db", self._schema, self._join)
         if budget != 0:
             with faults.tolerated("running without the disk tier"):
-                self._follow_ledger()
-                self.budget = budget or self._folder.default_budget()
+                self._ledger.follow()
+                self.budget = budget or self.folder.default_budget()
         if self._index and not budget:
             with self._tolerating():
                 self.budget = self._index.budget
@@ -55,25 +51,25 @@ class DiskTier(Tier):
 
     def writing(self) -> AbstractContextManager[None]:
         """Tolerates a disk that is full, read-only or gone."""
-        return self._faults.tolerated(f"cannot write to {self._folder.path}")
+        return self._faults.tolerated("cannot write to the disk tier")
 
     # Writing and reading come in steps, so that the threads which feed the device do nothing else.
 
     def write(self, slot: Slot, data: Bytes, trailer: bytes) -> None:
         """Drafts a reserved slot's file. Raises OSError."""
-        files.write_file(self._folder.draft(slot.id), data, trailer)
+        files.write_file(self.folder.draft(slot.id), data, trailer)
 
     def commit(self, slot: Slot) -> bool:
         """Names and publishes a draft. Raises OSError."""
-        self._folder.draft(slot.id).rename(self._folder.file(slot.id))
+        self.folder.draft(slot.id).rename(self.folder.file(slot.id))
         return self.publish([slot])
 
     def read(self, slot: Slot, data: Bytes) -> list[bytes] | None:
         """Fills `data`, which is not to be trusted until `verify` has seen the result."""
         try:
-            return files.read_file(self._folder.file(slot.id), slot.entry, data)
+            return files.read_file(self.folder.file(slot.id), slot.entry, data)
         except (OSError, ValueError) as error:
-            self._report_unreadable(slot, error)
+            self._report_unreadable(slot, [0], error)
             if isinstance(error, files.NewerFormatError):
                 self.forget(slot, np.ones(slot.entry.blocks, bool))
             elif getattr(error, "errno", None) not in _NOT_THE_FILES_FAULT:
@@ -84,7 +80,7 @@ class DiskTier(Tier):
         """Says which blocks are sound. The others are no longer offered."""
         sound = files.sound_blocks(slot.entry, data, checksums)
         if not sound.all():
-            self._report_unreadable(slot, "a checksum differs")
+            self._report_unreadable(slot, np.flatnonzero(~sound).tolist(), "a checksum differs")
             if sound.any():
                 self.forget(slot, ~sound)
             else:
@@ -96,41 +92,51 @@ class DiskTier(Tier):
         if slots:
             self._recycle()
 
-    def clear(self, namespaces: Sequence[bytes] | None) -> None:
-        super().clear(namespaces)
-        if self:
-            self._folder.recycle()
+    def discard(self, slot: Slot) -> None:
+        """Removes a damaged entry."""
+        self._metrics.lose([slot.entry.key()], Reason.DAMAGED)
+        self.release([slot])
 
-    def _report_unreadable(self, slot: Slot, cause: object) -> None:
+    def clear(self, selection: Selection) -> int:
+        freed = super().clear(selection)
+        if self:
+            self.folder.recycle()
+        return freed
+
+    def ledger_problem(self) -> str | None:
+        try:
+            return self._index.problem() if self._index else None
+        except DamagedDatabaseError as error:
+            return str(error)
+
+    def rebuild(self, *, from_scratch: bool) -> None:
+        """Adopts the files that the ledger lacks. Raises OSError."""
+        if from_scratch:
+            self._ledger.start_afresh()
+        if self._index:
+            self._adopt_files(self._index)
+
+    def _report_unreadable(self, slot: Slot, rows: list[int], cause: object) -> None:
         if self.surviving([slot.id]):  # or else it was merely evicted during the read
-            path = self._folder.file(slot.id)
+            self._metrics.lose(map(slot.entry.key, rows), Reason.DAMAGED)
+            path = self.folder.file(slot.id)
             self._faults.report(
                 "an entry is unreadable, and will be recomputed", f"{path}: {cause}"
             )
 
     def _recycle(self, new: Sequence[Slot] = ()) -> None:
         with self.writing():
-            self._folder.recycle(new)
+            self.folder.recycle(new)
 
-    def _follow_ledger(self) -> None:
-        """Opens the ledger, and again whenever it, or the whole folder, has been replaced."""
-        with suppress(FileNotFoundError):
-            if self._ledger.stat().st_ino == self._inode:
-                return
-        with self._following:
-            self._database.disconnect()
-            self._folder.create()
-            with self._ledger_lock():
-                if not self._ledger.exists():
-                    local = not machine.is_network_folder(self._folder.path)
-                    script = schema(self._asked or self._folder.default_budget())
-                    create_database(self._ledger, script, shared_memory=local)
-                self._inode = self._ledger.stat().st_ino
-            if self._index:
-                self._index.rejoin()
-            else:
-                owners = self._folder.path / "owners"
-                self._index = Index(self._database, owners, partial(Quota, self._folder))
+    def _schema(self) -> str:
+        return schema(self._asked or self.folder.default_budget())
+
+    def _join(self) -> None:
+        if self._index:
+            self._index.rejoin()
+        else:
+            owners = self.folder.path / "owners"
+            self._index = Index(self._ledger, owners, partial(Quota, self.folder))
         self._later(self._catch_up, self._index)
 
     def _catch_up(self, index: Index) -> None:
@@ -140,22 +146,26 @@ class DiskTier(Tier):
             if self._asked and self._asked != index.budget:
                 index.set_budget(self._asked)
             if not index.complete:
-                found, total = self._stored_entries(), 0
-                while batch := list(itertools.islice(found, _ADOPTED_AT_ONCE)):
-                    index.adopt(batch, Quota.charge)
-                    total += sum(file_size(slot.entry.size) for slot in batch)
-                if not self._asked and total > index.budget:  # the budget went with the ledger
-                    index.set_budget(total)
-                index.adopt([], Quota.charge)
+                self._adopt_files(index)
             index.reclaim()
             while index.trim(lambda quota: quota.exceeded):
                 self._recycle()
             self._recycle()
 
+    def _adopt_files(self, index: Index) -> None:
+        found, total = self._stored_entries(), 0
+        stamp = new_stamp()  # one for all, so that tails still go first
+        while batch := list(itertools.islice(found, _ADOPTED_AT_ONCE)):
+            index.adopt(batch, stamp, Quota.charge)
+            total += sum(file_size(slot.entry.size) for slot in batch)
+        if not self._asked and total > index.budget:  # the budget went with the ledger
+            index.set_budget(total)
+        index.adopt([], stamp, Quota.charge)
+
     def _stored_entries(self) -> Iterator[Slot]:
-        for id_, path in self._folder.scan():
+        for id_, path in self.folder.scan():
             try:
-                if path != self._folder.file(id_):
+                if path != self.folder.file(id_):
                     raise ValueError("the write was cut off")
                 yield Slot(id_, 0, files.read_entry(path))
             except (OSError, files.NewerFormatError):
@@ -163,20 +173,3 @@ class DiskTier(Tier):
             except ValueError:
                 if not self.surviving([id_]):
                     path.unlink(missing_ok=True)
-
-    def _ledger_lock(self) -> FileLock:
-        return FileLock(self._folder.path / "lock", create=True)
-
-    @contextmanager
-    def _tolerating(self) -> Iterator[None]:
-        inode = self._inode
-        with super()._tolerating():
-            try:
-                yield
-            except DamagedDatabaseError:
-                with self._ledger_lock():
-                    if self._ledger.stat().st_ino == inode:
-                        self._ledger.unlink()
-                self._inode = None  # the new ledger may get the old one's number
-                self._follow_ledger()
-                raise

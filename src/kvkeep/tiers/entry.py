@@ -1,6 +1,7 @@
 """Entries: consecutive blocks of one layer group, kept together and findable one by one."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +34,9 @@ class Entry:
     def size(self) -> int:
         """The bytes that it occupies: its blocks, then zeros up to a whole page."""
         return whole_pages(self.blocks * self.block_bytes)
+
+    def key(self, row: int = 0) -> bytes:
+        return self.keys[row * KEY_BYTES :][:KEY_BYTES]
 
     def rows(self, data: Bytes) -> Bytes:
         """The entry's bytes, one block a row."""
@@ -68,6 +72,15 @@ class Hit(NamedTuple):
     row: int
     at: int
     length: int
+
+
+class Selection(NamedTuple):
+    """The entries that meet every condition that is not None."""
+
+    namespaces: Sequence[bytes] | None = None
+    tenant: bytes | None = None
+    used_before: int | None = None
+    """Nanoseconds since the epoch."""
 
 
 def whole_pages(size: int) -> int:

@@ -19,21 +19,33 @@ from typing import Any
 import numpy as np
 
 from kvkeep.arrays import KEY_BYTES, Keys, Mask, as_keys
-from kvkeep.tiers.database import Database, Session
-from kvkeep.tiers.entry import Entry, Hit, Slot
+from kvkeep.tiers.database import Database, Session, json_fields
+from kvkeep.tiers.entry import Entry, Hit, Selection, Slot
 from kvkeep.tiers.locks import Owner, dead_owners
 from kvkeep.tiers.space import Space
 
-# `blocks.id` is the first half of a key. `locate` compares the whole key with the entry's label.
+# `blocks.id` is the first half of a key. `locate` compares the whole key with the entry's label,
+# which starts with the namespace and the tenant.
 _SCHEMA = """
     CREATE TABLE tier (budget INTEGER, space TEXT, complete INTEGER);
     CREATE TABLE entries (
-        id INTEGER PRIMARY KEY, place INTEGER, size INTEGER, depth INTEGER, stamp INTEGER,
-        owner TEXT, label BLOB
+        id INTEGER PRIMARY KEY, place INTEGER, size INTEGER, depth INTEGER, parent INTEGER,
+        stamp INTEGER, owner TEXT, label BLOB
     );
     CREATE INDEX coldest ON entries (stamp, depth DESC) WHERE owner IS NULL;
     CREATE INDEX reserved ON entries (owner) WHERE owner IS NOT NULL;
+    CREATE INDEX children ON entries (parent);
     CREATE TABLE blocks (id INTEGER PRIMARY KEY, entry INTEGER);
+    CREATE TABLE usage (namespace BLOB PRIMARY KEY, entries INTEGER, bytes INTEGER) WITHOUT ROWID;
+    CREATE TRIGGER added AFTER INSERT ON entries BEGIN
+        INSERT INTO usage VALUES (substr(new.label, 1, 16), 1, new.size)
+        ON CONFLICT (namespace) DO UPDATE SET entries = entries + 1, bytes = bytes + new.size;
+    END;
+    CREATE TRIGGER removed AFTER DELETE ON entries BEGIN
+        UPDATE usage SET entries = entries - 1, bytes = bytes - old.size
+        WHERE namespace = substr(old.label, 1, 16);
+        DELETE FROM usage WHERE namespace = substr(old.label, 1, 16) AND entries = 0;
+    END;
 """
 _SLOTS = "SELECT json_group_array(json_array(id, place, hex(label))) FROM"
 _EACH = "(SELECT value FROM json_each(?))"
@@ -97,6 +109,44 @@ class Index:
         with self._database.reading() as db:
             return _surviving(db, ids)
 
+    def is_continued(self, key: Keys) -> bool:
+        """Whether some stored block follows this one."""
+        if any(hit.row + 1 < hit.slot.entry.blocks for hit in self.locate(key[None])):
+            return True
+        with self._database.reading() as db:
+            sql = "SELECT json(EXISTS (SELECT 1 FROM entries WHERE parent = ?))"
+            return bool(db.run(sql, int(key[0])))
+
+    def usage(self) -> list[tuple[bytes, int, int]]:
+        """Each namespace, with its entries and their bytes."""
+        with self._database.reading() as db:
+            sql = "SELECT json_group_array(json_array(hex(namespace), entries, bytes)) FROM usage"
+            return [(bytes.fromhex(name), entries, size) for name, entries, size in db.run(sql)]
+
+    def slots(self, selection: Selection) -> Iterator[list[Slot]]:
+        """The published entries of a selection, a page at a time."""
+        source = (
+            "(SELECT * FROM entries WHERE id > ?1 AND owner IS NULL AND (?2 IS NULL OR "
+            "hex(substr(label, 1, 16)) IN (SELECT upper(value) FROM json_each(?2))) "
+            "AND (?3 IS NULL OR substr(label, 17, 16) = ?3) AND (?4 IS NULL OR stamp < ?4) "
+            f"ORDER BY id LIMIT {_MOST_VICTIMS})"
+        )
+        namespaces, tenant, before = selection
+        names = None if namespaces is None else [name.hex() for name in namespaces]
+        after = -1
+        while True:
+            with self._database.reading() as db:
+                if not (page := _slots(db, source, after, names, tenant, before)):
+                    return
+            yield page
+            after = page[-1].id
+
+    def problem(self) -> str | None:
+        """What SQLite finds wrong with the file."""
+        with self._database.reading() as db:
+            verdict: str = db.run("SELECT json_quote(integrity_check) FROM pragma_integrity_check")
+        return None if verdict == "ok" else verdict
+
     def touch(self, keys: Keys, stamp: int) -> None:
         with self._database.writing() as db:
             db.run(
@@ -106,8 +156,8 @@ class Index:
                 keys[:, 0].tolist(),
             )
 
-    def reserve(self, entries: Sequence[Entry], stamp: int) -> list[Slot]:
-        """Slots for the leading `entries`, as far as older entries can make room for them."""
+    def reserve(self, entries: Sequence[Entry], stamp: int) -> tuple[list[Slot], list[Slot]]:
+        """Slots for the leading `entries`, as far as room can be made, and the slots evicted."""
         if time.monotonic() >= self._next_reclaim:
             self.reclaim()
         slots: list[Slot] = []
@@ -125,7 +175,7 @@ class Index:
                 slots.append(Slot(next(self._ids), place, entry))
             _delete(db, victims)
             _insert(db, slots, stamp, self._owner.name)
-        return slots
+        return slots, victims
 
     def publish(self, slots: Sequence[Slot]) -> None:
         with self._database.writing() as db:
@@ -134,17 +184,6 @@ class Index:
     def remove(self, slots: Sequence[Slot]) -> None:
         """Frees published slots, or ones that this process reserved and no longer writes to."""
         self._free(f"entries WHERE id IN {_EACH}", [slot.id for slot in slots])
-
-    def clear(self, namespaces: Sequence[bytes] | None) -> None:
-        """Frees the published entries of some namespaces, or of all."""
-        source = (
-            "(SELECT * FROM entries WHERE owner IS NULL AND (?1 IS NULL OR "
-            f"hex(substr(label, 1, {KEY_BYTES})) IN (SELECT value FROM json_each(?1))) "
-            f"LIMIT {_MOST_VICTIMS})"
-        )
-        names = None if namespaces is None else [name.hex().upper() for name in namespaces]
-        while self._free(source, names) == _MOST_VICTIMS:
-            pass
 
     def forget(self, slot: Slot, blocks: Mask) -> None:
         """Stops offering some blocks of an entry."""
@@ -176,14 +215,14 @@ class Index:
         with self._database.reading() as db:
             return bool(db.run("SELECT json(complete) FROM tier"))
 
-    def adopt(self, slots: Sequence[Slot], charge: Callable[[Any, Slot], None]) -> None:
+    def adopt(self, slots: Sequence[Slot], stamp: int, charge: Callable[[Any, Slot], None]) -> None:
         """Records entries that exist already. An empty list says that there are no more."""
         with self._accounting() as (db, space):
             known = _surviving(db, [slot.id for slot in slots])
             new = [slot for slot in slots if slot.id not in known]
             for slot in new:
                 charge(space, slot)
-            _insert(db, new, 0, None)  # one stamp for all, so that tails still go first
+            _insert(db, new, stamp, None)
             _publish(db, new)
             db.run("UPDATE tier SET complete = complete OR ?", not slots)
 
@@ -201,13 +240,12 @@ class Index:
             self._owner.abandon()
             self._database.disconnect()
 
-    def _free(self, source: str, value: object) -> int:
+    def _free(self, source: str, value: object) -> None:
         with self._accounting() as (db, space):
             slots = _slots(db, source, value)
             for slot in slots:
                 space.give(slot)
             _delete(db, slots)
-        return len(slots)
 
     @contextmanager
     def _accounting(self) -> Iterator[tuple[Session, Space]]:
@@ -243,12 +281,12 @@ def _insert(db: Session, slots: Sequence[Slot], stamp: int, owner: str | None) -
     labels, rows = bytearray(), []
     for id_, place, entry in slots:
         label = entry.label()
-        rows.append((id_, place, entry.size, entry.depth, len(labels) + 1, len(label)))
+        (parent,) = _block_ids(entry.parent)
+        rows.append((id_, place, entry.size, entry.depth, parent, len(labels) + 1, len(label)))
         labels += label
-    field = "json_extract(value, '$[{}]')".format
     db.run(
-        f"INSERT INTO entries SELECT {field(0)}, {field(1)}, {field(2)}, {field(3)}, ?, ?, "
-        f"substr(?, {field(4)}, {field(5)}) FROM json_each(?)",
+        f"INSERT INTO entries SELECT {json_fields(5)}, ?, ?, "
+        "substr(?, json_extract(value, '$[5]'), json_extract(value, '$[6]')) FROM json_each(?)",
         stamp,
         owner,
         labels,

@@ -32,14 +32,17 @@ _REMEDY = (
 class MemoryTier(Tier):
     name = "memory"
 
-    def __init__(self, store: Path, budget: int | None, faults: Faults) -> None:
+    def __init__(
+        self, store: Path, budget: int | None, faults: Faults, *, visiting: bool = False
+    ) -> None:
+        """A visitor joins the tier only if another process has it open."""
         super().__init__(faults)
         self._arena: Path | None = None
         self._region: Region | None = None
         self._prepared = 0
         if budget != 0:
             with faults.tolerated("running without the memory tier"):
-                self._join(store, budget)
+                self._join(store, budget, visiting)
 
     def data(self, slot: Slot) -> Bytes:
         """The slot's bytes. Raises OSError, and shrinks the tier, if they cannot be backed."""
@@ -76,11 +79,13 @@ class MemoryTier(Tier):
             with self._faults.tolerated("cannot remove the memory tier"):
                 arena.remove_if_unused(self._arena)
 
-    def _join(self, store: Path, asked: int | None) -> None:
+    def _join(self, store: Path, asked: int | None, visiting: bool) -> None:
         self._arena = arena.arena_of(store)
         with arena.joining(self._arena) as instance:
             data, index = instance / "data", instance / "index.db"
             if first := not index.exists():
+                if visiting:
+                    return
                 size = _affordable(asked)
                 data.touch(mode=0o600)
                 os.truncate(data, Region.file_size(size))

@@ -1,13 +1,15 @@
 """What the tiers have in common. Here a fault turns into a miss."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
 from kvkeep.arrays import Keys, Mask
 from kvkeep.faults import Faults
-from kvkeep.tiers.entry import Entry, Hit, Slot
+from kvkeep.metrics.events import Reason
+from kvkeep.metrics.series import Counter
+from kvkeep.tiers.entry import Entry, Hit, Selection, Slot
 from kvkeep.tiers.index import Index
 
 
@@ -18,7 +20,7 @@ class Tier:
 
     def __init__(self, faults: Faults) -> None:
         self.budget = 0
-        self._faults = faults
+        self._faults, self._metrics = faults, faults.metrics
         self._index: Index | None = None
         self._unreleased: list[Slot] = []
 
@@ -54,7 +56,11 @@ class Tier:
             return []
         self.release([])
         with self._tolerating():
-            return self._index.reserve(entries, stamp)
+            slots, evicted = self._index.reserve(entries, stamp)
+            for slot in evicted:
+                self._metrics.count(Counter.EVICTIONS, 1, slot.entry.namespace, self.name)
+            self._metrics.lose((slot.entry.key() for slot in evicted), Reason.EVICTED)
+            return slots
         return None
 
     def publish(self, slots: Sequence[Slot]) -> bool:
@@ -62,6 +68,8 @@ class Tier:
             return True
         with self._tolerating():
             self._index.publish(slots)
+            for _, _, entry in slots:
+                self._metrics.count(Counter.WRITTEN_BYTES, entry.size, entry.namespace, self.name)
             return True
         self._unreleased += slots
         return False
@@ -81,10 +89,29 @@ class Tier:
             with self._tolerating():
                 self._index.forget(slot, blocks)
 
-    def clear(self, namespaces: Sequence[bytes] | None) -> None:
-        """Raises OSError: whoever asks for entries to go must learn if they stay."""
+    def is_continued(self, key: Keys) -> bool:
         if self._index:
-            self._index.clear(namespaces)
+            with self._tolerating():
+                return self._index.is_continued(key)
+        return False
+
+    # The next three serve people rather than requests, so they raise OSError.
+
+    def usage(self) -> list[tuple[bytes, int, int]]:
+        return self._index.usage() if self._index else []
+
+    def slots(self) -> Iterator[Slot]:
+        for page in self._index.slots(Selection()) if self._index else ():
+            yield from page
+
+    def clear(self, selection: Selection) -> int:
+        """Returns the bytes freed."""
+        freed = 0
+        if self._index:
+            for page in self._index.slots(selection):
+                self._index.remove(page)
+                freed += sum(slot.entry.size for slot in page)
+        return freed
 
     def close(self) -> None:
         if self._index:
@@ -92,7 +119,5 @@ class Tier:
                 self._index.close()
             self._index = None
 
-    @contextmanager
-    def _tolerating(self) -> Iterator[None]:
-        with self._faults.tolerated(f"the {self.name} tier's index cannot be used"):
-            yield
+    def _tolerating(self) -> AbstractContextManager[None]:
+        return self._faults.tolerated(f"the {self.name} tier's index cannot be used")

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from kvkeep.faults import Faults
+from kvkeep.metrics.recorder import Recorder
 from kvkeep.transfer import cuda_driver
 
 _edges: list[int] = []  # where registrations start and end, sorted, for all stores of the process
 _lock = threading.Lock()
-_faults = Faults()
+_faults = Faults(Recorder())
 
 
 def pin(device: int, address: int, size: int) -> Callable[[], None]:

@@ -53,7 +53,7 @@ class Keeper:
 
     def bind(self) -> Binding:
         """The binding for the model as it is now."""
-        if self._store._closed:
+        if self._store.closed:
             raise UncacheableError("the store is closed")
         with self._lock:
             binding = self._bindings.get(self._identity.read()) or self._open()
@@ -64,7 +64,7 @@ class Keeper:
     def save(self, binding: Binding, saves: list[Save]) -> list[Future[int]]:
         """Saves nothing if the model has changed since the call began."""
         try:
-            if not saves or self._store._closed or self._identity.read() != binding.kept.model:
+            if not saves or self._store.closed or self._identity.read() != binding.kept.model:
                 return []
         except UncacheableError:
             return []

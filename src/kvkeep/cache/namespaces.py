@@ -1,0 +1,59 @@
+"""Where one model's layer groups live in a store."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from kvkeep.arrays import Keys
+from kvkeep.identity.chain import Chain
+from kvkeep.identity.digest import digest
+from kvkeep.identity.model import Model
+from kvkeep.layout.groups import Group, Kind, Layout, chain_block_tokens
+
+_LONGEST_SHOWN = 80  # characters of a setting; a longer one is known by its digest
+
+
+@dataclass(frozen=True)
+class Namespaces:
+    layout: tuple[Group, ...]
+    ids: tuple[bytes, ...]
+    """One for each group."""
+    identity: dict[str, object]
+    """What the ids were made from, for people to compare."""
+
+    @classmethod
+    def of(cls, model: Model, layout: Layout) -> "Namespaces":
+        groups = [asdict(group) for group in layout]
+        ids = (
+            model.namespace([groups, index], replicated=group.replicated)
+            for index, group in enumerate(layout)
+        )
+        identity = {name: value for name, value in vars(model).items() if name != "config"}
+        identity["dtype"] = ", ".join(sorted({group.dtype for group in layout}))
+        identity["layout"] = digest(groups).hex()
+        identity |= {f"config.{name}": _shown(value) for name, value in model.config.items()}
+        return cls(tuple(layout), tuple(ids), identity)
+
+    def describe(self) -> dict[str, object]:
+        return asdict(self) | {"ids": [id_.hex() for id_ in self.ids]}
+
+    @classmethod
+    def described(cls, description: Any) -> "Namespaces":
+        layout = (Group(**g | {"kind": Kind(**g["kind"])}) for g in description["layout"])
+        ids = map(bytes.fromhex, description["ids"])
+        return cls(tuple(layout), tuple(ids), description["identity"])
+
+    @property
+    def block_tokens(self) -> int:
+        return chain_block_tokens(self.layout)
+
+    def keys(self, chain: Chain) -> list[Keys]:
+        if chain.block_tokens != self.block_tokens:
+            raise ValueError(
+                f"the chain has blocks of {chain.block_tokens} tokens, not {self.block_tokens}"
+            )
+        return list(map(chain.keys, self.ids, (group.block_tokens for group in self.layout)))
+
+
+def _shown(value: object) -> object:
+    short = isinstance(value, str | int | float | None) and len(str(value)) <= _LONGEST_SHOWN
+    return value if short else digest(value).hex()

@@ -1,0 +1,95 @@
+"""A look at a store from outside: what the commands are built on."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+from kvkeep.cache.diagnosis import diagnose
+from kvkeep.cache.namespaces import Namespaces
+from kvkeep.cache.runtime import Runtime
+from kvkeep.identity.chain import Chain, Salt, tenant_of
+from kvkeep.layout.groups import longest_hit
+from kvkeep.metrics.events import Miss
+from kvkeep.metrics.series import UNNAMED
+from kvkeep.metrics.snapshot import Snapshot, Usage
+from kvkeep.settings import Settings
+from kvkeep.tiers.check import Findings, check
+from kvkeep.tiers.entry import Selection
+from kvkeep.tiers.journal import Request
+
+
+class Explanation(NamedTuple):
+    identity: dict[str, object]
+    hit_tokens: int
+    miss: Miss | None
+
+
+class Inspection:
+    """Creates no store, and changes no budget. Close it soon, as it keeps the memory tier alive.
+
+    Unlike a `Store`, it raises OSError when the store cannot be read or changed.
+    """
+
+    def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:  # noqa: A002
+        settings = replace(Settings.resolve(dir=dir), memory=None, disk=None, disable=False)
+        self.dir = settings.dir
+        self._runtime = Runtime(settings, visiting=True)
+
+    def snapshot(self) -> Snapshot:
+        known, usage = self._runtime.journal.models(), []
+        tiers = [tier for tier in (self._runtime.memory, self._runtime.disk) if tier]
+        for tier in tiers:
+            for namespace, entries, size in tier.usage():
+                name, description = known.get(namespace, (UNNAMED, {"identity": {}}))
+                usage.append(Usage(name, description["identity"], tier.name, entries, size))
+        budgets = {tier.name: tier.budget for tier in tiers}
+        return Snapshot(self._runtime.journal.counters(), tuple(usage), budgets)
+
+    def requests(self, most: int) -> list[Request]:
+        """The latest first."""
+        return self._runtime.journal.requests(most)
+
+    def explain(self, model: str, tokens: Sequence[int], salt: Salt = None) -> list[Explanation]:
+        """Where the hit on a prompt ends, under each identity of `model`."""
+        explanations, count = [], len(tokens)
+        for own in self._identities(model):
+            chain = Chain.from_tokens(tokens, own.block_tokens, salt=salt).head(max(count - 1, 0))
+            hit = longest_hit(own.layout, list(map(self._runtime.stored, own.keys(chain))))
+            miss = diagnose(self._runtime, own, chain, count, hit)
+            explanations.append(Explanation(own.identity, hit, miss))
+        return explanations
+
+    def clear(
+        self, model: str | None = None, salt: Salt = None, unused_for: float | None = None
+    ) -> dict[str, int]:
+        """Removes the entries that meet every condition given. Returns the bytes freed by tier."""
+        namespaces = None
+        if model is not None:
+            namespaces = [id_ for own in self._identities(model) for id_ in own.ids]
+        tenant = None if salt is None else tenant_of(salt)
+        before = None if unused_for is None else max(time.time_ns() - int(unused_for * 1e9), 0)
+        return self._runtime.clear(Selection(namespaces, tenant, before))
+
+    def check(self, *, fix: bool, advance: Callable[[int], object]) -> Findings:
+        self._runtime.flush()  # waits for a lost ledger to be rebuilt
+        disk = self._runtime.disk
+        return check(disk, fix=fix, advance=advance) if disk else Findings()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._runtime.close()
+
+    def _identities(self, model: str) -> list[Namespaces]:
+        """The most recently opened first."""
+        known = (k for k in self._runtime.journal.models().values() if k.name == model)
+        identities = (Namespaces.described(k.description) for k in known)
+        return list({own.ids: own for own in identities}.values())
+
+
+def snapshot_of(dir: str | os.PathLike[str] | None = None) -> Snapshot:  # noqa: A002
+    with Inspection(dir) as inspection:
+        return inspection.snapshot()

@@ -1,0 +1,60 @@
+"""A store's figures at one moment, summed over all its processes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvkeep.metrics.series import Counter
+
+
+class Usage(NamedTuple):
+    """What one identity of a model holds in one tier."""
+
+    model: str
+    identity: Mapping[str, object]
+    tier: str
+    entries: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    counters: Mapping[Counter, Mapping[tuple[str, ...], float]] = field(default_factory=dict)
+    """By counter, then by the values of its labels."""
+    usage: tuple[Usage, ...] = ()
+    budgets: Mapping[str, int] = field(default_factory=dict)
+    """Of the tiers that exist: a memory tier does only while some process has the store open."""
+
+    @property
+    def models(self) -> list[str]:
+        counted = (
+            labels[0]
+            for counter, series in self.counters.items()
+            if counter.labels[0] == "model"
+            for labels in series
+        )
+        return sorted({*counted, *(usage.model for usage in self.usage)})
+
+    def total(self, counter: Counter, **wanted: str) -> float:
+        """The sum of the series whose labels have the `wanted` values."""
+        return sum(
+            value
+            for labels, value in self.counters.get(counter, {}).items()
+            if wanted.items() <= dict(zip(counter.labels, labels, strict=True)).items()
+        )
+
+    # A ratio is None, not zero, until its phase has happened.
+
+    def hit_rate(self, model: str) -> float | None:
+        return self._ratio(Counter.RESTORED_TOKENS, Counter.PROMPT_TOKENS, model)
+
+    def accept_rate(self, model: str) -> float | None:
+        return self._ratio(Counter.SPEC_ACCEPTED_TOKENS, Counter.SPEC_PROPOSED_TOKENS, model)
+
+    def accept_length(self, model: str) -> float | None:
+        drafts = self._ratio(Counter.SPEC_ACCEPTED_TOKENS, Counter.SPEC_STEPS, model)
+        return None if drafts is None else drafts + 1  # every step also gains a bonus token
+
+    def _ratio(self, part: Counter, whole: Counter, model: str) -> float | None:
+        total = self.total(whole, model=model)
+        return self.total(part, model=model) / total if total else None

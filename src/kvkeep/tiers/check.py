@@ -1,0 +1,76 @@
+"""Verifies every entry on disk, and the ledger."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvkeep.tiers import files
+from kvkeep.tiers.disk import DiskTier
+from kvkeep.tiers.entry import Slot
+from kvkeep.tiers.staging import Staging
+
+_BUFFER_BYTES = 16 << 20
+
+
+@dataclass
+class Findings:
+    entries: int = 0
+    bytes: int = 0
+    damaged: list[Path] = field(default_factory=list)
+    missing: list[Path] = field(default_factory=list)
+    """In the ledger, but not on disk."""
+    unlisted: list[Path] = field(default_factory=list)
+    """On disk, but not in the ledger."""
+    ledger: str | None = None
+    """What is wrong with the ledger itself."""
+
+    @property
+    def problems(self) -> int:
+        return len(self.damaged) + len(self.missing) + len(self.unlisted) + bool(self.ledger)
+
+
+def check(disk: DiskTier, *, fix: bool, advance: Callable[[int], object]) -> Findings:
+    """Safe beside running engines. `advance` is told the size of each entry that was read."""
+    findings = Findings(ledger=disk.ledger_problem())
+    if findings.ledger:
+        if not fix:
+            return findings
+        disk.rebuild(from_scratch=True)
+
+    for id_, path in disk.folder.scan():
+        # An engine may evict the file between these steps, or have named it a moment ago.
+        if not disk.surviving([id_]) and path.exists() and not _is_newer(path):
+            findings.unlisted.append(path)
+    if fix and findings.unlisted:
+        disk.rebuild(from_scratch=False)
+
+    staging = Staging(_BUFFER_BYTES)
+    for slot in disk.slots():
+        path = disk.folder.file(slot.id)
+        if not _is_sound(path, slot, staging) and disk.surviving([slot.id]):
+            (findings.damaged if path.exists() else findings.missing).append(path)
+            if fix:
+                disk.discard(slot)
+        findings.entries += 1
+        findings.bytes += slot.entry.size
+        advance(slot.entry.size)
+    return findings
+
+
+def _is_sound(path: Path, slot: Slot, staging: Staging) -> bool:
+    data, give_back = staging.take(slot.entry.size, timeout=0)
+    try:
+        checksums = files.read_file(path, slot.entry, data)
+        return bool(files.sound_blocks(slot.entry, data, checksums).all())
+    except (OSError, ValueError) as error:
+        return isinstance(error, files.NewerFormatError)
+    finally:
+        give_back()
+
+
+def _is_newer(path: Path) -> bool:
+    try:
+        files.read_entry(path)
+    except (OSError, ValueError) as error:
+        return isinstance(error, files.NewerFormatError)
+    return False

@@ -1,0 +1,144 @@
+"""What a store's processes have counted and seen, in one bounded file that outlives them."""
+
+import json
+from collections import deque
+from dataclasses import astuple
+from typing import Any, NamedTuple
+
+from kvkeep.arrays import Keys, as_keys
+from kvkeep.metrics.events import Miss, Prefill, Reason
+from kvkeep.metrics.recorder import RECENT_LOSSES, RECENT_REQUESTS, Batch, Subject
+from kvkeep.metrics.series import UNNAMED, Counter
+from kvkeep.tiers.database import Session, json_fields
+from kvkeep.tiers.folder import Folder
+from kvkeep.tiers.healing import HealingDatabase
+
+_MOST_MODELS = 4096
+_SCHEMA = """
+    CREATE TABLE counters (name TEXT, labels TEXT, value REAL, PRIMARY KEY (name, labels));
+    CREATE TABLE models (namespace TEXT UNIQUE, model TEXT);
+    CREATE TABLE requests (request TEXT);
+    CREATE TABLE losses (block INTEGER UNIQUE, reason TEXT)
+"""
+
+
+class Known(NamedTuple):
+    """A namespace that some process has opened."""
+
+    name: str
+    description: Any
+
+
+class Request(NamedTuple):
+    time: float
+    model: str
+    prefill: Prefill
+
+
+class Journal:
+    """Every method raises OSError if the file is locked for too long, full or damaged."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._database = HealingDatabase(folder, "journal.db", lambda: _SCHEMA, self._on_open)
+        self._introduced: deque[tuple[str, str]] = deque(maxlen=_MOST_MODELS)
+        self._fresh = False
+
+    def write(self, batch: Batch) -> None:
+        with self._database.writing() as db:
+            models = [(ns.hex(), json.dumps(model)) for ns, model in batch.models.items()]
+            _append(
+                db, "models", _MOST_MODELS, [*(self._introduced if self._fresh else ()), *models]
+            )
+            _append(db, "requests", RECENT_REQUESTS, [[_dump(*row)] for row in batch.requests])
+            losses = [(int(as_keys(key)[0, 0]), reason) for key, reason in batch.losses]
+            _append(db, "losses", RECENT_LOSSES, losses)
+            _add_counts(db, batch)
+        self._introduced += models
+        self._fresh = False
+
+    def counters(self) -> dict[Counter, dict[tuple[str, ...], float]]:
+        counters: dict[Counter, dict[tuple[str, ...], float]] = {}
+        for name, labels, value in self._rows("name, json(labels), value", "counters"):
+            if name in Counter.__members__:  # a later release may count more
+                counters.setdefault(Counter[name], {})[tuple(labels)] = value
+        return counters
+
+    def models(self, most: int = _MOST_MODELS) -> dict[bytes, Known]:
+        """The most recently opened first."""
+        rows = self._rows("namespace, json(model)", _latest("models", most))
+        return {bytes.fromhex(namespace): Known(*model) for namespace, model in rows}
+
+    def requests(self, most: int) -> list[Request]:
+        """The latest first."""
+        return [_load(*row) for (row,) in self._rows("json(request)", _latest("requests", most))]
+
+    def losses(self, keys: Keys) -> dict[int, Reason]:
+        """Why some of these blocks were lost, by their position."""
+        source = "json_each(?) CROSS JOIN losses ON block = value"
+        return {
+            at: Reason(why) for at, why in self._rows("key, reason", source, keys[:, 0].tolist())
+        }
+
+    def close(self) -> None:
+        self._database.disconnect()
+
+    def _on_open(self) -> None:
+        self._fresh = True  # a new file must learn again whose the namespaces are
+
+    def _rows(self, columns: str, source: str, *values: object) -> list[Any]:
+        if not self._database.path.exists():
+            return []
+        with self._database.reading() as db:
+            sql = f"SELECT json_group_array(json_array({columns})) FROM {source}"
+            return list(db.run(sql, *values))
+
+
+def _latest(table: str, most: int) -> str:
+    return f"(SELECT * FROM {table} ORDER BY rowid DESC LIMIT {most:d})"
+
+
+def _append(db: Session, table: str, most: int, rows: list[Any]) -> None:
+    if rows:
+        db.run(f"REPLACE INTO {table} SELECT {json_fields(len(rows[0]))} FROM json_each(?)", rows)
+        db.run(f"DELETE FROM {table} WHERE rowid <= (SELECT max(rowid) FROM {table}) - ?", most)
+
+
+def _add_counts(db: Session, batch: Batch) -> None:
+    namespaces = {s.hex() for _, labels in batch.counts for s in labels if isinstance(s, bytes)}
+    names = db.run(
+        "SELECT json_group_object(namespace, json(model)) FROM models "
+        "WHERE namespace IN (SELECT value FROM json_each(?))",
+        list(namespaces),
+    )
+
+    def spell(label: Subject) -> str:
+        text = names.get(label.hex(), [UNNAMED])[0] if isinstance(label, bytes) else label
+        return text.encode(errors="backslashreplace").decode()
+
+    rows = [
+        (counter.name, json.dumps(list(map(spell, labels))), amount)
+        for (counter, labels), amount in batch.counts.items()
+    ]
+    add = "ON CONFLICT (name, labels) DO UPDATE SET value = value + excluded.value"
+    db.run(f"INSERT INTO counters SELECT {json_fields(3)} FROM json_each(?) WHERE true {add}", rows)
+    # Priced here, since the process that restores a prompt is seldom the one that computed it.
+    db.run(
+        "INSERT INTO counters SELECT ?, seconds.labels, "
+        "json_extract(restored.value, '$[2]') * seconds.value / tokens.value "
+        "FROM json_each(?) AS restored, counters AS seconds, counters AS tokens "
+        "WHERE seconds.name = ? AND tokens.name = ? AND tokens.labels = seconds.labels "
+        f"AND seconds.labels = json_extract(restored.value, '$[1]') {add}",
+        Counter.SAVED_SECONDS.name,
+        [row for row in rows if row[0] == Counter.RESTORED_TOKENS.name],
+        Counter.COMPUTE_SECONDS.name,
+        Counter.COMPUTED_TOKENS.name,
+    )
+
+
+def _dump(time: float, model: str, prefill: Prefill) -> str:
+    return json.dumps([time, model, *astuple(prefill)])
+
+
+def _load(time: float, model: str, prompt: int, restored: int, miss: list[Any] | None) -> Request:
+    why = Miss(Reason(miss[0]), *miss[1:]) if miss else None
+    return Request(time, model, Prefill(prompt, restored, why))

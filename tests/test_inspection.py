@@ -1,0 +1,78 @@
+import shutil
+import time
+
+import pytest
+
+from kvkeep import Model
+from kvkeep.inspection import Inspection, snapshot_of
+from kvkeep.metrics.events import Reason
+from kvkeep.tiers.arena import arena_of
+from tests.engine import MODEL, Engine, entry_files, prompt
+
+PROMPT = prompt(1, 32)
+
+
+def test_looking_creates_nothing_and_changes_no_budget(open_store, folder, monkeypatch):
+    assert snapshot_of(folder).models == []
+    assert not folder.exists()
+    open_store().close()
+    monkeypatch.setenv("KVKEEP_DISK", "1MiB")
+    assert snapshot_of(folder).budgets == {"disk": 64 << 20}
+    assert not arena_of(folder).exists()
+
+
+def test_a_prompt_is_explained_under_each_identity(open_store, folder):
+    store = open_store()
+    Engine(store).save(PROMPT)
+    Engine(store, model=Model(MODEL.name, "tuned"))
+    store.flush()
+    with Inspection(folder) as inspection:
+        tuned, base = inspection.explain(MODEL.name, PROMPT[:50] + prompt(2, 9))
+    assert (base.hit_tokens, base.miss.reason) == (48, Reason.DIVERGED)
+    assert (tuned.hit_tokens, tuned.miss.reason) == (0, Reason.OTHER_IDENTITY)
+
+
+@pytest.mark.parametrize(
+    ("conditions", "left"),
+    [
+        ({}, [0, 0, 0]),
+        ({"model": "other"}, [32, 32, 0]),
+        ({"model": "unknown"}, [32, 32, 32]),
+        ({"salt": "tenant"}, [32, 0, 32]),
+        ({"unused_for": 1800}, [0, 32, 32]),
+    ],
+)
+def test_clear_takes_what_it_is_told_to(open_store, folder, monkeypatch, conditions, left):
+    store = open_store()
+    own, other = Engine(store), Engine(store, model=Model("other", "w"))
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda now=time.time_ns: now() - 3600 * 10**9)
+        own.save(PROMPT)
+    own.save(PROMPT, "tenant")
+    other.save(PROMPT)
+    store.flush()
+    with Inspection(folder) as inspection:
+        inspection.clear(**conditions)
+    assert [own.load(PROMPT), own.load(PROMPT, "tenant"), other.load(PROMPT)] == left
+
+
+def test_check_finds_every_kind_of_problem_and_fixes_it(open_store, folder, tmp_path):
+    with open_store(0, "4MiB") as store:
+        Engine(store).save(prompt(2, 8))
+    (stray,) = entry_files(folder)
+    shutil.copy(stray, tmp_path / "kept")
+    store = open_store(0, "4MiB")
+    store.clear()
+    engine = Engine(store)
+    engine.save(PROMPT)
+    _, _, damaged, missing = entry_files(folder)
+    damaged.write_bytes(b"\0" + damaged.read_bytes()[:-1])
+    missing.unlink()
+    shutil.copy(tmp_path / "kept", stray)
+
+    with Inspection(folder) as inspection:
+        for fix in (False, True):
+            found = inspection.check(fix=fix, advance=lambda _: None)
+            assert [found.damaged, found.missing, found.unlisted] == [[damaged], [missing], [stray]]
+        assert inspection.check(fix=False, advance=lambda _: None).problems == 0
+    assert [engine.load(PROMPT), engine.load(prompt(2, 8))] == [16, 8]
