@@ -70,7 +70,7 @@ def store_document(folder: Path) -> None:
 
 
 def with_kvkeep(folder: Path, question: int) -> tuple[float, float]:
-    """The first token, and `attach`. No other process has the store open, so this reads the disk."""
+    """The first token, and `attach`. The store is open nowhere else, so this reads the disk."""
     model, ids = load_model(), prompt(question)
     started = time.perf_counter()
     with kvkeep.Store(dir=folder / "store") as store, kvkeep.attach(model, store) as handle:

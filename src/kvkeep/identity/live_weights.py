@@ -44,14 +44,14 @@ def _mark(tensor: torch.Tensor) -> object:
     version = None if tensor.is_inference() else tensor._version
     # One short of a row, so that the sample also walks through the columns.
     step = max(tensor.shape[-1] - 1, 1) if tensor.ndim > 1 else 1
-    sample = xxhash.xxh3_64_intdigest(_bytes(tensor.reshape(-1)[::step]).cpu().numpy())
+    sample = xxhash.xxh3_64_intdigest(_bytes(tensor.reshape(-1)[::step]).cpu().numpy().data)
     return tensor.data_ptr(), version, tensor.dtype, tensor.shape, tensor.stride(), sample
 
 
 def _hash(tensor: torch.Tensor) -> bytes:
     running = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    for piece in _bytes(tensor.detach().reshape(-1)).split(_PIECE_BYTES):
-        running.update(piece.cpu().numpy())
+    for piece in torch.split(_bytes(tensor.detach().reshape(-1)), _PIECE_BYTES):
+        running.update(piece.cpu().numpy().data)
     return running.digest()
 
 

@@ -225,6 +225,14 @@ MODELS = {
     "declared bidirectional": (lambda: tiny(is_causal=False), "not causal"),
     "bidirectional": (bidirectional, "other KV when it resumes"),
     "scan that restarts from zero": (lambda: tiny("jamba"), "other KV when it resumes"),
+    "the same, within rounding": (
+        lambda: tiny("jamba", initializer_range=0.02).bfloat16(),
+        "ignores its recurrent state",
+    ),
+    "state kept in modules": (
+        lambda: tiny("recurrent_gemma", num_hidden_layers=3, lru_width=32),
+        "other KV when it resumes",
+    ),
 }
 
 

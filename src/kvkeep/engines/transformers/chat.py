@@ -1,5 +1,6 @@
 """One question to a model that is named by the user: the work behind `kvkeep generate`."""
 
+import logging
 import math
 import sys
 import time
@@ -38,9 +39,9 @@ def answer(
     name: str, prompt: str, max_new_tokens: int, store: Store | None, stream: bool
 ) -> Answer:
     """Decodes greedily. With `stream`, the text also goes to standard output as it comes."""
-    transformers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity(logging.ERROR)
     if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     with _loading(name):
         config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     tokens = tokenize(tokenizer, prompt)
@@ -120,7 +121,7 @@ class _Watcher(TextStreamer):
         if not self.next_tokens_are_prompt and not self.ttft_s:
             self.ttft_s = time.perf_counter() - self._started
             self.end_prefill()
-        super().put(value)
+        super().put(value)  # type: ignore[no-untyped-call]
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         if self._stream:

@@ -3,9 +3,11 @@
 import enum
 import threading
 from collections.abc import Mapping
+from functools import partial
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import nn
@@ -39,7 +41,7 @@ class Identity:
         _check_hooks("every module", vars(nn.modules.module), "_global")
         tensors: dict[str, torch.Tensor] = {}
         configs: dict[int, object] = {}
-        modules = [_describe(*named, tensors, configs) for named in self._model.named_modules()]
+        modules = [_describe(name, m, tensors, configs) for name, m in self._model.named_modules()]
         devices = sorted({tensor.device.type for tensor in tensors.values()})
         with self._lock:
             weights = self._weights.digest(tensors)
@@ -55,7 +57,7 @@ def _describe(
     name: str, module: nn.Module, tensors: dict[str, torch.Tensor], configs: dict[int, object]
 ) -> object:
     """A module's code and settings, such as an adapter's scaling. Collects what else it holds."""
-    own = vars(module)
+    own = vars(module).copy()  # PEFT sets attributes during other threads' calls
     _check_hooks(name or "the model", own)
     # Accelerate replaces `forward` only to move tensors between devices.
     if "forward" in own and "_hf_hook" not in own:
@@ -109,6 +111,8 @@ def _plain(value: Any) -> object:
     match value:
         case bool() | int() | float() | str() | None:
             return value
+        case FunctionType() | BuiltinFunctionType():
+            return f"{value.__module__}.{value.__qualname__}"
         case PreTrainedConfig():
             return _plain({k: v for k, v in vars(value).items() if k not in _INCIDENTAL})
         case Mapping():
@@ -119,11 +123,15 @@ def _plain(value: Any) -> object:
             return sorted(map(str, value))
         case torch.Tensor():
             return LiveWeights().digest({"": _readable(value)})
-        case FunctionType() | BuiltinFunctionType():
-            return f"{value.__module__}.{value.__qualname__}"
+        case np.generic() | np.ndarray():
+            return _plain(value.tolist())
+        case partial():
+            return _plain([value.func, value.args, value.keywords])
         case enum.Enum() | torch.dtype():
             return str(value)
-    return type(value).__qualname__
+    fields = getattr(value, "__dict__", {}).items()
+    scalars = {k: v for k, v in fields if type(v) in _SCALARS and k not in _INCIDENTAL}
+    return type(value).__qualname__, scalars
 
 
 def _autocast(device: str) -> str | None:

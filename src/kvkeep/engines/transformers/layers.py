@@ -98,7 +98,9 @@ class Layers:
             pages = Pages({place: t[row : row + 1] for place, t in tensors.items()})
         else:
             columns = slice(first * BLOCK_TOKENS - offset, stop * BLOCK_TOKENS - offset)
-            paged = (t[row, :, columns].unflatten(1, (-1, BLOCK_TOKENS)) for t in tensors.values())
+            paged = (
+                torch.unflatten(t[row, :, columns], 1, (-1, BLOCK_TOKENS)) for t in tensors.values()
+            )
             pages = Pages(dict(zip(tensors, paged, strict=True)), block_axis=1)
         return Blocks(mover_for(pages), np.r_[np.full(first, NO_BLOCK), : stop - first])
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from kvkeep.engines.transformers.layers import Layers, check_cache, groups_of
+from kvkeep.engines.transformers.layers import Layers, Place, check_cache, groups_of
 from kvkeep.engines.transformers.prompts import CACHE_ARGUMENTS
 from kvkeep.engines.transformers.reuse import UncacheableError
 
@@ -34,35 +34,52 @@ def probe(model: Any) -> Traits:
     _check_config(model, config)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     tokens = torch.arange(1, _WHOLE + 1, device=model.device)[None] * (vocabulary // (2 * _WHOLE))
-    head, whole, resumed = (DynamicCache(config=config) for _ in range(3))
+    head, whole = DynamicCache(config=config), DynamicCache(config=config)
     check_cache(head)
 
     _run(model, tokens, head, 0, _HEAD)
     # In between, so that state which the model keeps outside its cache is of no help.
     _run(model, tokens, whole, 0, _WHOLE)
     groups = groups_of(head, _HEAD)
-    for layers in groups:
-        tensors = layers.read(head)
-        if not layers.recurrent and not layers.window:
-            room = (0, 0, 0, _WHOLE - _HEAD)
-            tensors = {place: torch.nn.functional.pad(t, room) for place, t in tensors.items()}
-        offset = max(_HEAD - layers.window + 1, 0) if layers.window else 0
-        layers.install(resumed, tensors, offset, _HEAD)
-    _run(model, tokens, resumed, _HEAD, _WHOLE)
-
-    # Rounding differs between the two ways, by as much as the coarsest dtype allows.
     places = [place for layers in groups for place in layers.samples]
-    dtypes = {model.dtype, *(place.read(whole).dtype for place in places)}
-    if torch.is_autocast_enabled(model.device.type):
-        dtypes.add(torch.get_autocast_dtype(model.device.type))
-    tolerance = max(torch.finfo(d).eps for d in dtypes if d.is_floating_point) ** 0.5
-    for place in places:
-        expected, actual = place.read(whole).float(), place.read(resumed).float()
-        if not (expected - actual).norm() <= max(2 * tolerance, 0.01) * expected.norm():
-            raise UncacheableError("the model computes other KV when it resumes from a prefix")
+    resumed = _resume(model, tokens, groups, head)
+    if not _alike(model, places, whole, resumed):
+        raise UncacheableError("the model computes other KV when it resumes from a prefix")
+
+    # A state that is ignored can pass for rounding, so see that another one makes a difference.
+    if states := [place for place in places if place.attribute == "recurrent_states"]:
+        for place in states:
+            place.read(head).add_(1)
+        misled = _resume(model, tokens, groups, head)
+        if any(torch.equal(place.read(misled), place.read(resumed)) for place in states):
+            raise UncacheableError("the model ignores its recurrent state when it resumes")
+
     chunked = getattr(config, "attention_chunk_size", None)
     padding = not chunked and not any(layers.recurrent for layers in groups)
     return Traits(groups, _steady_tokens(config), padding)
+
+
+def _resume(model: Any, tokens: torch.Tensor, groups: list[Layers], head: Any) -> DynamicCache:
+    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+    for layers in groups:
+        tensors = layers.read(head)
+        if not layers.recurrent:
+            room = (0, 0, 0, _WHOLE - _HEAD)
+            tensors = {place: torch.nn.functional.pad(t, room) for place, t in tensors.items()}
+        layers.install(cache, tensors, layers.first_column(head), _HEAD)
+    _run(model, tokens, cache, _HEAD, _WHOLE)
+    return cache
+
+
+def _alike(model: Any, places: list[Place], expected: Any, actual: Any) -> bool:
+    """Equal but for rounding in the coarsest dtype."""
+    dtypes = {model.dtype, *(place.read(expected).dtype for place in places)}
+    if torch.is_autocast_enabled(model.device.type):
+        dtypes.add(torch.get_autocast_dtype(model.device.type))
+    coarsest = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
+    tolerance = max(2 * coarsest**0.5, 0.01)
+    pairs = ((place.read(expected).float(), place.read(actual).float()) for place in places)
+    return all(a.shape == b.shape and (a - b).norm() <= tolerance * a.norm() for a, b in pairs)
 
 
 def _check_config(model: Any, config: Any) -> None:

@@ -86,7 +86,7 @@ def _pads(mask: Any, shape: torch.Size) -> torch.Tensor:
         return torch.zeros(shape[0], dtype=torch.long, device="cpu")
     if isinstance(mask, torch.Tensor) and mask.shape == shape:
         mask = mask.cpu()
-        pads = (mask == 0).sum(1)
+        pads: torch.Tensor = (mask == 0).sum(1)
         if (mask == (torch.arange(shape[1], device="cpu") >= pads[:, None])).all():
             return pads
     raise UncacheableError("the attention mask hides more than left padding")

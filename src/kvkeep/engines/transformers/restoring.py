@@ -64,7 +64,7 @@ def _load(
         _allocate(layers, len(pads), len(span)) for layers, span in zip(groups, spans, strict=True)
     ]
     for own, span in zip(tensors, spans, strict=True):
-        for row in np.flatnonzero(np.array(pads) > span.start):
+        for row in (row for row, pad in enumerate(pads) if pad > span.start):
             for tensor in own.values():
                 tensor[row, :, : pads[row] - span.start] = 0  # a NaN would get through the mask
     loads = {}
