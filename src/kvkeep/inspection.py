@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -16,13 +17,15 @@ from kvkeep.metrics.series import UNNAMED
 from kvkeep.metrics.snapshot import Snapshot, Usage
 from kvkeep.settings import Settings
 from kvkeep.tiers.check import Findings, check
+from kvkeep.tiers.database import DamagedDatabaseError
 from kvkeep.tiers.entry import Selection
 from kvkeep.tiers.journal import Request
 
 
 class Explanation(NamedTuple):
     identity: dict[str, object]
-    hit_tokens: int
+    hit_tokens: int | None
+    """None for SGLang, whose keys are not made from tokens here."""
     miss: Miss | None
 
 
@@ -47,6 +50,10 @@ class Inspection:
         budgets = {tier.name: tier.budget for tier in tiers}
         return Snapshot(self._runtime.journal.counters(), tuple(usage), budgets)
 
+    def models(self) -> list[str]:
+        """Every model that has opened the store, whether or not it holds anything now."""
+        return sorted({known.name for known in self._runtime.journal.models().values()})
+
     def requests(self, most: int) -> list[Request]:
         """The latest first."""
         return self._runtime.journal.requests(most)
@@ -55,6 +62,9 @@ class Inspection:
         """Where the hit on a prompt ends, under each identity of `model`."""
         explanations, count = [], len(tokens)
         for own in self._identities(model):
+            if str(own.identity.get("config.engine")).startswith("sglang"):
+                explanations.append(Explanation(own.identity, None, None))
+                continue
             chain = Chain.from_tokens(tokens, own.block_tokens, salt=salt).head(max(count - 1, 0))
             hit = longest_hit(own.layout, list(map(self._runtime.stored, own.keys(chain))))
             miss = diagnose(self._runtime, own, chain, count, hit)
@@ -75,7 +85,15 @@ class Inspection:
     def check(self, *, fix: bool, advance: Callable[[int], object]) -> Findings:
         self._runtime.flush()  # waits for a lost ledger to be rebuilt
         disk = self._runtime.disk
+        if not disk and any(disk.folder.scan()):
+            raise OSError(f"the disk tier in {disk.folder.path} does not open")
         return check(disk, fix=fix, advance=advance) if disk else Findings()
+
+    def disk_bytes(self) -> int:
+        """How much `check` will read, as far as the ledger can tell."""
+        with suppress(DamagedDatabaseError):
+            return sum(size for _, _, size in self._runtime.disk.usage())
+        return 0
 
     def __enter__(self) -> Self:
         return self

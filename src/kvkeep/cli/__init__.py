@@ -12,6 +12,12 @@ import kvkeep
 _COMMANDS = [
     "generate",
     "run",
+    "stats",
+    "top",
+    "explain",
+    "ls",
+    "clear",
+    "check",
 ]
 
 

@@ -1,7 +1,7 @@
 """A store's figures at one moment, summed over all its processes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kvkeep.metrics.series import Counter
@@ -27,13 +27,40 @@ class Snapshot:
 
     @property
     def models(self) -> list[str]:
-        counted = (
-            labels[0]
+        return sorted({*self.values("model"), *(usage.model for usage in self.usage)})
+
+    @property
+    def tiers(self) -> list[str]:
+        """Those that exist or were used, the fastest first."""
+        return sorted({*self.values("tier"), *self.budgets}, key=lambda t: (t != "memory", t))
+
+    def values(self, label: str) -> list[str]:
+        """Those that the label has in any series."""
+        found = {
+            labels[counter.labels.index(label)]
             for counter, series in self.counters.items()
-            if counter.labels[0] == "model"
+            if label in counter.labels
             for labels in series
-        )
-        return sorted({*counted, *(usage.model for usage in self.usage)})
+        }
+        return sorted(found)
+
+    def used(self, model: str | None = None, tier: str | None = None) -> int:
+        """Bytes held."""
+        own = (u for u in self.usage if model in (None, u.model) and tier in (None, u.tier))
+        return sum(usage.bytes for usage in own)
+
+    def since(self, earlier: "Snapshot") -> "Snapshot":
+        """With what each counter has gained. One that went down has started again from zero."""
+
+        def gain(counter: Counter, labels: tuple[str, ...], value: float) -> float:
+            before = earlier.counters.get(counter, {}).get(labels, 0)
+            return value - before if value >= before else value
+
+        gains = {
+            counter: {labels: gain(counter, labels, value) for labels, value in series.items()}
+            for counter, series in self.counters.items()
+        }
+        return replace(self, counters=gains)
 
     def total(self, counter: Counter, **wanted: str) -> float:
         """The sum of the series whose labels have the `wanted` values."""

@@ -1,0 +1,81 @@
+"""`kvkeep clear`."""
+
+import sys
+from contextlib import suppress
+
+import click
+import humanfriendly
+
+from kvkeep.cli.common import (
+    dir_option,
+    inspecting,
+    json_option,
+    print_json,
+    printable,
+    require_model,
+)
+from kvkeep.cli.display import line, nothing_stored, show
+from kvkeep.settings import format_size
+
+
+def _age(_: object, __: object, text: str | None) -> float | None:
+    if text is None:
+        return None
+    # A bare number would be seconds, and someone who meant days would lose everything.
+    if text.strip()[-1:].isalpha():
+        with suppress(humanfriendly.InvalidTimespan, ValueError):
+            return float(humanfriendly.parse_timespan(text))
+    raise click.BadParameter(f"{text!r} is not an age: write one like 30m, 12h or 7d")
+
+
+@click.command()
+@dir_option
+@json_option
+@click.option("--model", metavar="M", help="Only this model's entries, named as in `kvkeep ls`.")
+@click.option("--salt", metavar="S", help="Only the entries of the tenant with this salt.")
+@click.option(
+    "--older-than",
+    "age",
+    metavar="AGE",
+    callback=_age,
+    help="Only entries unused for this long, such as 12h or 7d.",
+)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before removing everything.")
+def clear(
+    folder: str | None,
+    as_json: bool,
+    model: str | None,
+    salt: str | None,
+    age: float | None,
+    yes: bool,
+) -> None:
+    """Remove stored KV: all of it, or what meets every condition.
+
+    It is safe while engines run, and leaves the statistics. It asks only on a terminal, and only
+    before it removes everything.
+    """
+    if (model, salt, age) == (None, None, None) and not yes and _can_ask():
+        _confirm(folder)
+    with inspecting(folder) as inspection:
+        if model is not None:
+            require_model(inspection, model)
+        freed = inspection.clear(model, salt, age)
+    if as_json:
+        print_json({"freed_bytes": freed})
+    elif any(freed.values()):
+        amounts = (f"{format_size(size)} from {tier}" for tier, size in freed.items() if size)
+        show(line(f"Removed {' and '.join(amounts)}."))
+    else:
+        show(line("Nothing to remove.") if freed else nothing_stored(inspection.dir))
+
+
+def _can_ask() -> bool:
+    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
+
+
+def _confirm(folder: str | None) -> None:
+    with inspecting(folder) as inspection:
+        snapshot = inspection.snapshot()
+    if held := max((snapshot.used(tier=tier) for tier in snapshot.budgets), default=0):
+        question = f"Remove all {format_size(held)} of KV in {printable(inspection.dir)}?"
+        click.confirm(question, abort=True, err=True)

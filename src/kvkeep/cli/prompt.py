@@ -1,0 +1,23 @@
+"""A prompt as commands take it: a file, then text. Either may be - for standard input."""
+
+import click
+
+
+def read_prompt(file: str | None, text: str | None, *, verbatim: bool = False) -> str:
+    """The parts become paragraphs, unless they are to be joined `verbatim`."""
+    parts = [_read(file) if file is not None else "", _read(text) if text == "-" else text or ""]
+    prompt = "".join(parts) if verbatim else "\n\n".join(p.rstrip() for p in parts if p.strip())
+    if not prompt:
+        raise click.ClickException("the prompt is empty: give TEXT, --prompt-file or both")
+    return prompt
+
+
+def _read(path: str) -> str:
+    source = "standard input" if path == "-" else repr(path)
+    try:
+        with click.open_file(path, encoding="utf-8-sig") as file:
+            return str(file.read())
+    except OSError as error:
+        raise click.ClickException(f"cannot read {source}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise click.ClickException(f"{source} is not UTF-8 text: save it as UTF-8") from None
