@@ -28,6 +28,7 @@ class Server:
     def __init__(self, command: list[object], log: Path, **variables: str) -> None:
         port = envs.free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", log
+        self._terminated = False
         options = f"--host 127.0.0.1 --port {port} --enforce-eager --enable-prompt-tokens-details"
         with log.open("w") as output:
             self.process = subprocess.Popen(
@@ -40,20 +41,30 @@ class Server:
             )
 
     def __enter__(self) -> Self:
-        deadline = time.monotonic() + _LONGEST_START
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError), _DIRECT.open(f"{self.url}/health"):
-                return self
-            time.sleep(0.2)
-        self.stop()
-        raise RuntimeError(f"vLLM did not start:\n{self.log.read_text()[-12000:]}")
+        self.wait_until_ready()
+        return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _LONGEST_START
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError), _DIRECT.open(f"{self.url}/health"):
+                return
+            time.sleep(0.2)
+        self.stop()
+        raise RuntimeError(f"vLLM did not start:\n{self.log.read_text()[-12000:]}")
+
+    def terminate(self) -> None:
+        """Only once, as a second signal would cut the shutdown short."""
+        if not self._terminated:
+            self._terminated = True
+            self.process.terminate()
+
     def stop(self) -> int:
         """Sends SIGTERM, and returns the exit status."""
-        self.process.terminate()
+        self.terminate()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(60)
         with suppress(ProcessLookupError):

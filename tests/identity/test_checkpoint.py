@@ -86,6 +86,25 @@ def test_files_written_after_the_engine_read_them_identify_nothing(folder, diges
     assert digest_of(folder, unchanged_since=time.time() - 60) is None
 
 
+def moment():
+    """A time that the file system's coarse clock tells apart from all before and after it."""
+    time.sleep(0.02)
+    now = time.time()
+    time.sleep(0.02)
+    return now
+
+
+def test_a_swapped_link_or_folder_identifies_nothing(folder, digest_of, tmp_path):
+    other = shutil.copytree(folder, tmp_path / "other")
+    loaded_at = moment()
+    (folder / "log.txt").write_text("harmless")
+    assert digest_of(folder, unchanged_since=loaded_at)
+    (tmp_path / "link").symlink_to(other)
+    assert digest_of(tmp_path / "link", unchanged_since=loaded_at) is None
+    shutil.rmtree(folder)
+    assert digest_of(other.rename(folder), unchanged_since=loaded_at) is None
+
+
 def test_shards_that_an_index_names_in_other_folders_count(folder, digest_of):
     (folder / "parts").mkdir()
     index = {"weight_map": {"w": "parts/1.safetensors"}}
@@ -121,6 +140,10 @@ def test_a_hub_snapshot_is_known_by_its_names(folder, digest_of, reads, tmp_path
     assert not reads
     assert from_hub == digest_of("org/model", commit) == digest_of(folder)
     assert digest_of("org/model", "other-branch") is None
+
+    (repo / "snapshots" / ("b" * 40)).mkdir()  # which the branch may have named at the time
+    assert digest_of("org/model", unchanged_since=0) is None
+    assert digest_of("org/model", commit, unchanged_since=0) == from_hub
 
 
 @pytest.mark.parametrize("source", ["org/never-downloaded", "/no/such/folder", "s3://bucket/model"])

@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import sys
 
 import click
 
@@ -41,6 +42,5 @@ def run(only_print: bool, command: tuple[str, ...]) -> None:
     try:
         os.execvp(argv[0], argv)
     except OSError as error:
-        failure = click.ClickException(f"cannot run {argv[0]}: {error.strerror}")
-        failure.exit_code = 127 if isinstance(error, FileNotFoundError) else 126  # as shells do
-        raise failure from None
+        click.echo(f"Error: cannot run {argv[0]}: {error.strerror}", err=True)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # as shells do

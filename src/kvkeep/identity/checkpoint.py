@@ -37,12 +37,16 @@ def checkpoint_digest(
     """Stands for the weights and settings in a folder, a file or a downloaded hub snapshot.
 
     Equal files give an equal digest wherever they lie. Each is read once, and remembered under
-    `memo_dir`. None if there are no weights, if they cannot be read, or if a file has been written
+    `memo_dir`. None if there are no weights, if they cannot be read, or if a file has been replaced
     after the time `unchanged_since`.
     """
     try:
         root = Path(path_or_repo).expanduser()
-        files = _files(root if root.exists() else _snapshot(str(path_or_repo), revision, hub_cache))
+        if not root.exists():
+            root = _snapshot(str(path_or_repo), revision, hub_cache)
+            if root.name != revision and _superseded_another(root, unchanged_since):
+                return None
+        files = _files(root)
         if not any(name.endswith(_WEIGHTS) for name in files):
             return None
         content = partial(_content, memos=memo_dir / "checkpoints", since=unchanged_since)
@@ -62,6 +66,11 @@ def _snapshot(repo: str, revision: str | None, cache: str | None) -> Path:
             repo, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=[]
         )
     )
+
+
+def _superseded_another(snapshot: Path, since: float) -> bool:
+    """Whether the branch may have named an earlier commit when the engine read it."""
+    return snapshot.stat().st_mtime > since and len(os.listdir(snapshot.parent)) > 1
 
 
 def _files(root: Path) -> dict[str, Path]:
@@ -86,7 +95,7 @@ def _content(path: Path, memos: Path, since: float) -> str:
     if in_hub_cache and _SHA256.fullmatch(target.name):
         return target.name
     before = path.stat()
-    if before.st_ctime > since and not in_hub_cache:
+    if not in_hub_cache and _replaced(path, since):
         raise _ChangedError(path)
     memo = memos / digest(os.fsencode(target), _version(before)).hex()
     with suppress(OSError):
@@ -104,6 +113,16 @@ def _content(path: Path, memos: Path, since: float) -> str:
             memos.mkdir(mode=0o700, exist_ok=True)
             memo.write_text(content)
     return content
+
+
+def _replaced(file: Path, since: float) -> bool:
+    """Whether the file was written, or a link or folder on the way to it was swapped."""
+    for path in {*(named := file.absolute()).parents, named, *named.resolve().parents}:
+        status = path.lstat()
+        # A folder's two times move together when its content changes, but not when it is renamed.
+        if status.st_ctime > since and (path.is_symlink() or status.st_ctime > status.st_mtime):
+            return True
+    return file.stat().st_ctime > since
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvkeep.engines.vllm import identity
 from kvkeep.engines.vllm.groups import layer_groups
+from kvkeep.engines.vllm.hooks import survive_module_scan
 from kvkeep.engines.vllm.keys import Hashing
 from kvkeep.engines.vllm.messages import Report, Step
 from kvkeep.engines.vllm.scheduler import Scheduler
@@ -61,8 +62,9 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._store = Store(**{name: v for name, v in settings.items() if name != "disable"})
 
     def shutdown(self) -> None:
-        for part in filter(None, (self._scheduler, self._worker, self._store)):
-            part.close()
+        for part in (self._scheduler, self._worker, self._store):
+            if part:
+                part.close()
 
     # The scheduler's side.
 
@@ -142,6 +144,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         blocks = self._kv_cache_config.num_blocks
         groups = [(group, pages_of(kv_caches, group, blocks)) for group in self._groups]
         self._worker = Worker(self._store, engine, model, groups, files_digest)
+        survive_module_scan()
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)

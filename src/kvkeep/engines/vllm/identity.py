@@ -78,7 +78,7 @@ def files_digest(config: VllmConfig, memo_dir: Path, loaded_after: float) -> str
     digests = [
         checkpoint_digest(
             model.model_weights or model.model,
-            model.revision,
+            getattr(model.revision, "resolved", model.revision),  # the commit, not the branch
             memo_dir,
             hub_cache=config.load_config.download_dir,
             unchanged_since=loaded_after,

@@ -41,7 +41,7 @@ class RequestKeys:
 
     @property
     def adapter(self) -> Adapter | None:
-        if self._adapter is None or not (content := self._adapter.result()):
+        if not (content := self._adapter and self.ready and self._adapter.result()):
             return None
         lora = self._request.lora_request
         return Adapter(lora.lora_int_id, lora.lora_name, lora.path, lora.load_inplace, content)
@@ -50,7 +50,7 @@ class RequestKeys:
     def known_tokens(self) -> int:
         """The leading tokens whose KV can be named. Drafts are not among a request's tokens."""
         # A streaming session rewrites its own past.
-        if self._request.resumable or (self._adapter and not (self.ready and self.adapter)):
+        if self._request.resumable or (self._adapter and not self.adapter):
             return 0
         known: int = min(self._request.num_tokens, self._first_named) - self._hashing.lookahead
         return max(known, 0)

@@ -61,7 +61,8 @@ class Lookup:
 
     def __init__(self, probe: Probe, local: list[Cache], remote: Mapping[int, Shard]) -> None:
         self._probe, self._remote_ranks = probe, list(remote)
-        self._groups = [group for part in (*local, *remote.values()) for group in part.layout]
+        layouts = [cache.layout for cache in local] + [tuple(s.layout) for s in remote.values()]
+        self._groups = [group for layout in layouts for group in layout]
         self.answers: dict[int, list[Mask]] = {}
 
     def hit(self, start: int = 0) -> int | None:

@@ -61,6 +61,7 @@ class Scheduler:
         self._step = Step(1)
         self._save_numbers = itertools.count()
         self._oldest_block = 0  # the step before which vLLM's own cache was last empty
+        self._all_full = all(group.kind == Kind.full() for group in groups)
         # Blocks are saved before vLLM frees them: a chunk's all go as soon as it is complete.
         reaches = (1 if g.kind.name == "chunked" else g.kind.reach or _SAVE_EVERY for g in groups)
         self._save_every = min(_SAVE_EVERY, *reaches)
@@ -73,8 +74,11 @@ class Scheduler:
         progress.start = start
         if progress.load_failed:
             return 0
-        # One token is left to compute, for its logits.
-        chain = progress.keys.chain(request.num_tokens - 1, self._ranks.revision)
+        # The last token is computed, for its logits. The block that it completes is worth a load,
+        # unless vLLM has all the others.
+        usable = request.num_tokens - 1
+        whole = self._all_full and start + self._hashing.block_tokens <= usable
+        chain = progress.keys.chain(usable + whole, self._ranks.revision)
         if not chain:
             return 0
         now = time.monotonic()
@@ -84,7 +88,7 @@ class Scheduler:
             return None
         progress.expires = progress.expires or now + _ANSWER_LIFE
         progress.saved = progress.lookup.hit() or 0
-        return hit - start
+        return min(hit, usable) - start
 
     def admit(self, request: Any, tokens: int) -> None:
         """vLLM has given the request blocks, and wants `tokens` tokens loaded into them."""
@@ -97,6 +101,7 @@ class Scheduler:
             progress.since, progress.loaded = self._step.number, 0 if progress.start else tokens
         if tokens:
             start, stop = progress.start, progress.start + tokens
+            stop += -stop % self._hashing.block_tokens
             chain = progress.keys.chain(stop, self._ranks.revision)
             tables = self._tables(request, start, stop)
             load = Load(chain, tables, progress.keys.adapter, self._step.number, start)

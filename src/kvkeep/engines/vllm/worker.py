@@ -26,7 +26,7 @@ _FREES_KV_MEMORY = ("sleep", "discard", "reload_weights", "start_weight_update")
 
 def pages_of(tensors: Mapping[str, torch.Tensor], group: LayerGroup, blocks: int) -> Pages | None:
     # An attention kernel may split each of the scheduler's blocks into several of its own.
-    layers = {name: tensors[name].unflatten(0, (blocks, -1)) for name in group.layers}
+    layers = {name: torch.unflatten(tensors[name], 0, (blocks, -1)) for name in group.layers}
     return Pages(layers) if layers else None
 
 

@@ -1,0 +1,108 @@
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvkeep.arrays import leading
+from kvkeep.engines.vllm.keys import Hashing, RequestKeys
+
+TOKENS = list(range(70))
+CAT, DOG = "c" * 64, "d" * 64
+
+
+def keys(tokens=TOKENS, lookahead=0, adapter=None, **fields):
+    request = {
+        "all_token_ids": tokens,
+        "num_tokens": len(tokens),
+        "mm_features": [],
+        "resumable": False,
+        **dict.fromkeys(["cache_salt", "lora_request", "prompt_embeds", "prompt_is_token_ids"]),
+    }
+    return RequestKeys(SimpleNamespace(**request | fields), Hashing(16, lookahead), adapter)
+
+
+def shared(one, other):
+    """The tokens of one request that would hit the other's."""
+    first, second = (request.chain(1000, None).hashes for request in (one, other))
+    count = min(len(first), len(second))
+    return 16 * leading((first[:count] == second[:count]).all(axis=1))
+
+
+def image(identifier, offset=40, **options):
+    place = SimpleNamespace(offset=offset, length=10)
+    feature = SimpleNamespace(modality="image", identifier=identifier, mm_position=place)
+    return keys(mm_features=[feature], **options)
+
+
+def lora(name, content):
+    digest = Future()
+    digest.set_result(content)
+    request = SimpleNamespace(
+        lora_int_id=1, lora_name=name, path=name, load_inplace=False, is_3d_lora_weight=False
+    )
+    return keys(lora_request=request, adapter=digest)
+
+
+def test_salts_part_requests_from_the_first_token():
+    assert shared(keys(cache_salt="a"), keys(cache_salt="a")) == 64
+    assert shared(keys(cache_salt="a"), keys(cache_salt="b")) == 0
+    assert shared(keys(cache_salt="a"), keys()) == 0
+
+
+def test_an_image_counts_from_its_block_on():
+    assert shared(image(CAT), image(CAT)) == 64
+    assert shared(image(CAT), image(DOG)) == 32
+    assert shared(image(CAT), image(CAT, offset=41)) == 32
+    assert shared(image(CAT), keys()) == 32
+
+
+def test_an_image_that_the_client_named_is_not_cached():
+    assert shared(image("photo-1"), image("photo-1")) == 32
+
+
+def test_adapters_count_by_content():
+    assert shared(lora("one", "x"), lora("other", "x")) == 64
+    assert shared(lora("one", "x"), lora("one", "y")) == 0
+    assert shared(lora("one", "x"), keys()) == 0
+
+
+def test_an_adapter_of_unknown_content_is_not_cached():
+    assert not lora("one", None).chain(1000, None)
+    assert not keys(adapter=Future()).chain(1000, None)
+
+
+def test_prompt_embeddings_count_by_content():
+    embeddings = torch.ones(70, 4, dtype=torch.bfloat16)
+    other = embeddings.index_fill(0, torch.tensor([35]), 2)
+    request = keys(prompt_embeds=embeddings)
+    assert shared(request, keys(prompt_embeds=embeddings.clone())) == 64
+    assert shared(request, keys(prompt_embeds=other)) == 32
+    assert shared(request, keys(prompt_embeds=embeddings.view(torch.float16))) == 0
+    assert shared(request, keys(prompt_embeds=embeddings, prompt_is_token_ids=[True] * 70)) == 0
+
+
+@pytest.mark.parametrize(
+    ("lookahead", "differs_at", "hit"), [(1, 32, 16), (1, 33, 32), (3, 34, 16)]
+)
+def test_a_drafts_block_depends_on_the_tokens_after_it(lookahead, differs_at, hit):
+    other = TOKENS[:differs_at] + [999] * 30
+    assert shared(keys(lookahead=lookahead), keys(other, lookahead)) == hit
+
+
+def test_a_drafts_block_has_no_key_until_those_tokens_exist():
+    assert keys(TOKENS[:64], lookahead=1).chain(1000, None).tokens == 48
+    assert shared(keys(TOKENS[:65], lookahead=1), keys(lookahead=1)) == 64
+
+
+def test_a_drafts_block_depends_on_an_image_right_after_it():
+    assert shared(image(CAT, 32, lookahead=1), image(DOG, 32, lookahead=1)) == 16
+
+
+def test_updated_weights_have_other_keys():
+    request = keys()
+    assert not (request.chain(64, None).hashes == request.chain(64, "new").hashes).any()
+
+
+def test_a_streaming_session_is_not_cached():
+    assert not keys(resumable=True).chain(1000, None)

@@ -1,0 +1,91 @@
+"""Tiny models with random weights, large enough that every token of a prompt moves the output."""
+
+import json
+import random
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+VOCABULARY = 1024
+_SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": False,
+}
+
+
+def prompt(seed, tokens=600):
+    return random.Random(seed).choices(range(10, VOCABULARY), k=tokens)
+
+
+def llama(folder, seed=0):
+    return _save(transformers.LlamaConfig(**_SHAPE), folder, seed)
+
+
+def windowed(folder):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    return _save(
+        transformers.Gemma3TextConfig(**_SHAPE, sliding_window=128, layer_types=kinds), folder
+    )
+
+
+def recurrent(folder):
+    config = transformers.Qwen3NextConfig(
+        **_SHAPE,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=128,
+        shared_expert_intermediate_size=128,
+    )
+    return _save(config, folder)
+
+
+def eagle(folder, seed=0):
+    """An EAGLE draft for `llama`."""
+    config = transformers.LlamaConfig(**_SHAPE | {"num_hidden_layers": 1})
+    torch.manual_seed(seed)
+    layer = transformers.LlamaModel(config).layers.state_dict(prefix="layers.")
+    del layer["layers.0.input_layernorm.weight"]
+    config.architectures = ["LlamaForCausalLM"]
+    config.save_pretrained(folder)
+    save_file(layer | {"fc.weight": torch.randn(128, 256) / 10}, folder / "model.safetensors")
+    return folder
+
+
+def adapter(folder, seed):
+    """A LoRA adapter for `llama`."""
+    torch.manual_seed(seed)
+    tensors = {}
+    for layer in range(_SHAPE["num_hidden_layers"]):
+        name = f"base_model.model.model.layers.{layer}.self_attn.v_proj"
+        tensors[f"{name}.lora_A.weight"] = torch.randn(8, 128) / 10
+        tensors[f"{name}.lora_B.weight"] = torch.randn(128, 8) / 10
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_model.safetensors").unlink(missing_ok=True)  # vLLM may have it mapped
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def spoil(path):
+    """Flips a bit in each kilobyte of a stored file."""
+    data = bytearray(path.read_bytes())
+    data[::1024] = bytes(byte ^ 1 for byte in data[::1024])
+    path.write_bytes(data)
+
+
+def _save(config, folder, seed=0):
+    torch.manual_seed(seed)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
