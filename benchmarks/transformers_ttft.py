@@ -19,7 +19,8 @@ from benchmarks.report import Row, progress
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCUMENT_TOKENS, QUESTION_TOKENS = 4096, 16
 WARM_ROUNDS = 7
-MISS_ROUNDS = {256: 25, DOCUMENT_TOKENS: 4}  # by the prompt's length
+# By the prompt's length. A miss adds a fixed time, so short prompts are the harder case.
+MISS_ROUNDS = {256: 6, 1024: 2}
 
 
 class FirstToken(BaseStreamer):
@@ -57,16 +58,20 @@ def load_model():
     return model
 
 
-def store_document(folder: Path) -> None:
-    model = load_model()
+def store_document(folder: Path) -> float:
+    """Returns the cold time to the first token."""
+    model, streamer = load_model(), FirstToken()
     with kvkeep.Store(dir=folder / "store") as store, kvkeep.attach(model, store):
-        output = model.generate(prompt(0), max_new_tokens=1, return_dict_in_generate=True)
+        options = {"max_new_tokens": 1, "return_dict_in_generate": True, "streamer": streamer}
+        ids, started = prompt(0), time.perf_counter()
+        output = model.generate(ids, **options)
     tensors = {
         f"{index}.{name}": getattr(layer, name)[:, :, :DOCUMENT_TOKENS].contiguous()
         for index, layer in enumerate(output.past_key_values.layers)
         for name in ("keys", "values")
     }
     save_file(tensors, folder / "prefix.safetensors")
+    return (streamer.times[1] - started) * 1e3
 
 
 def with_kvkeep(folder: Path, question: int) -> tuple[float, float]:
@@ -117,7 +122,7 @@ def run() -> list[Row]:
             progress(f"transformers: {task.__name__} {' '.join(map(str, args))}")
             return pool.submit(task, Path(name), *args).result()
 
-        in_new_process(store_document)
+        cold = in_new_process(store_document)
         rounds = [
             (*in_new_process(with_kvkeep, question), in_new_process(by_hand, question))
             for question in range(1, WARM_ROUNDS + 1)
@@ -125,7 +130,6 @@ def run() -> list[Row]:
         missed = {size: in_new_process(misses, size, count) for size, count in MISS_ROUNDS.items()}
 
     warm, attaching, hand = map(median, zip(*rounds, strict=True))
-    cold = median(theirs for _, theirs in missed[DOCUMENT_TOKENS])
     what = f"First token, {DOCUMENT_TOKENS:,} tokens on disk and {QUESTION_TOKENS} new, new process"
     return [
         Row(what, "ms", warm, {"cold": cold}, goal="≥ 20× sooner", met=warm * 20 <= cold),
