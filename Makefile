@@ -1,4 +1,5 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 
 .PHONY: demo test test-integration lint bench gpu-check
@@ -31,6 +32,12 @@ gpu-check:
 .venv/.ready: envs/dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement $< --editable .
+	touch $@
+
+# For the dashboard's test. This needs micromamba, or another conda as CONDA.
+test-integration: .envs/prometheus/.ready
+.envs/prometheus/.ready:
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge prometheus=2.34.0
 	touch $@
 
 # The engines and the peers, each with its own pins, apart from the development set.

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -25,7 +25,7 @@ from kvkeep.tiers.journal import Request
 class Explanation(NamedTuple):
     identity: dict[str, object]
     hit_tokens: int | None
-    """None for SGLang, whose keys are not made from tokens here."""
+    """None where it cannot be known: see `is_sglang`."""
     miss: Miss | None
 
 
@@ -46,6 +46,7 @@ class Inspection:
         for tier in tiers:
             for namespace, entries, size in tier.usage():
                 name, description = known.get(namespace, (UNNAMED, {"identity": {}}))
+                name = name.encode(errors="backslashreplace").decode()  # as counters spell it
                 usage.append(Usage(name, description["identity"], tier.name, entries, size))
         budgets = {tier.name: tier.budget for tier in tiers}
         return Snapshot(self._runtime.journal.counters(), tuple(usage), budgets)
@@ -62,7 +63,7 @@ class Inspection:
         """Where the hit on a prompt ends, under each identity of `model`."""
         explanations, count = [], len(tokens)
         for own in self._identities(model):
-            if str(own.identity.get("config.engine")).startswith("sglang"):
+            if is_sglang(own.identity):
                 explanations.append(Explanation(own.identity, None, None))
                 continue
             chain = Chain.from_tokens(tokens, own.block_tokens, salt=salt).head(max(count - 1, 0))
@@ -81,6 +82,12 @@ class Inspection:
         tenant = None if salt is None else tenant_of(salt)
         before = None if unused_for is None else max(time.time_ns() - int(unused_for * 1e9), 0)
         return self._runtime.clear(Selection(namespaces, tenant, before))
+
+    def without_tenants(self) -> list[str]:
+        """The models with entries that no salt selects."""
+        return sorted(
+            {u.model for u in self.snapshot().usage if u.entries and is_sglang(u.identity)}
+        )
 
     def check(self, *, fix: bool, advance: Callable[[int], object]) -> Findings:
         self._runtime.flush()  # waits for a lost ledger to be rebuilt
@@ -106,6 +113,11 @@ class Inspection:
         known = (k for k in self._runtime.journal.models().values() if k.name == model)
         identities = (Namespaces.described(k.description) for k in known)
         return list({own.ids: own for own in identities}.values())
+
+
+def is_sglang(identity: Mapping[str, object]) -> bool:
+    """SGLang makes its own keys, which tell nothing of tokens or tenants."""
+    return str(identity.get("config.engine")).startswith("sglang")
 
 
 def snapshot_of(dir: str | os.PathLike[str] | None = None) -> Snapshot:  # noqa: A002

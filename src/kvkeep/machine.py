@@ -22,10 +22,14 @@ def cores() -> int:
     return min([len(allowed) or os.cpu_count() or 1, *quotas])
 
 
-def is_network_folder(folder: Path) -> bool:
+def file_system(folder: Path) -> str:
     mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return innermost is not None and innermost.fstype.startswith(_NETWORK_FILE_SYSTEMS)
+    return str(innermost.fstype) if innermost else "unknown"
+
+
+def is_network_folder(folder: Path) -> bool:
+    return file_system(folder).startswith(_NETWORK_FILE_SYSTEMS)
 
 
 def _cgroup_numbers(name: str) -> list[list[int]]:

@@ -18,6 +18,7 @@ _COMMANDS = [
     "ls",
     "clear",
     "check",
+    "doctor",
 ]
 
 

@@ -60,6 +60,10 @@ def clear(
         if model is not None:
             require_model(inspection, model)
         freed = inspection.clear(model, salt, age)
+        for name in inspection.without_tenants() if salt is not None else ():
+            if model in (None, name):
+                note = f"SGLang's entries have no tenant, so those of {name!r} stay: use --model"
+                click.echo(f"kvkeep: {note} without --salt", err=True)
     if as_json:
         print_json({"freed_bytes": freed})
     elif any(freed.values()):

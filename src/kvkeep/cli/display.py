@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import click
 import humanfriendly
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -27,8 +28,10 @@ def console() -> Console:
 
 def show(*parts: RenderableType) -> None:
     screen = console()
-    for part in parts:
-        screen.print(part)
+    with screen.capture() as captured:
+        screen.print(Group(*parts))
+    for row in captured.get().splitlines():
+        click.echo(row.rstrip())  # rich pads every cell
 
 
 def line(text: object = "", style: str = "") -> Text:

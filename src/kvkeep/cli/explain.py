@@ -20,7 +20,7 @@ from kvkeep.cli.common import (
 )
 from kvkeep.cli.display import identity_label, indented, line, nothing_stored, show, table
 from kvkeep.cli.prompt import read_prompt
-from kvkeep.metrics.events import Miss, Reason
+from kvkeep.metrics.events import Miss, Prefill, Reason
 from kvkeep.metrics.recorder import RECENT_REQUESTS
 
 if TYPE_CHECKING:
@@ -104,14 +104,14 @@ def _explain_recent(folder: str | None, model: str | None, last: int, as_json: b
 def _recent_view(requests: list["Request"]) -> Iterator[RenderableType]:
     for index, model in enumerate(dict.fromkeys(request.model for request in requests)):
         rows = (
-            (_clock(when), f"{own.prompt_tokens:,}", f"{own.restored_tokens:,}", _why(own.miss))
+            (_clock(when), f"{own.prompt_tokens:,}", f"{own.restored_tokens:,}", _outcome(own))
             for when, name, own in requests
             if name == model
         )
         if index:
             yield line()
         yield line(model, "bold")
-        yield table(["Time", ">Prompt", ">Restored", "Why no more"], rows)
+        yield table(["Time", ">Prompt", ">Restored", "Outcome"], rows)
 
 
 def _prompt_view(found: list["Explanation"], tokens: int) -> Iterator[RenderableType]:
@@ -121,12 +121,17 @@ def _prompt_view(found: list["Explanation"], tokens: int) -> Iterator[Renderable
             yield indented(line("SGLang makes its own keys, so a prompt cannot be looked up."))
         else:
             restored = f"{hit:,} of {tokens:,} prompt tokens would be restored"
-            yield indented(line(restored), line(_why(miss)))
+            rest = "only the last block is computed" if hit else "it is too short to be stored"
+            yield indented(line(restored), line(_why(miss) if miss else rest))
 
 
-def _why(miss: Miss | None) -> str:
-    if miss is None:
-        return "full hit: only the last block is computed"
+def _outcome(prefill: Prefill) -> str:
+    if prefill.miss:
+        return _why(prefill.miss)
+    return "hit" if prefill.restored_tokens else "in the engine's own cache, or too short to store"
+
+
+def _why(miss: Miss) -> str:
     if miss.reason in (Reason.UNCACHEABLE, Reason.DIVERGED):
         return f"{miss.reason}: {miss.detail}"
     subject = f"from token {miss.start:,} on, it" if miss.start else "the prompt"

@@ -23,7 +23,7 @@ from kvkeep.tiers.tier import Tier
 log = logging.getLogger("kvkeep")
 
 _DEFAULT_SHARE = 0.2  # of the machine's or the container's memory
-_REMEDY = (
+REMEDY = (
     "enlarge /dev/shm (Docker: --shm-size; Kubernetes: an emptyDir of medium Memory) "
     "or lower KVKEEP_MEMORY"
 )
@@ -51,7 +51,7 @@ class MemoryTier(Tier):
         try:
             return self._region.view(slot.place, slot.entry.size)
         except OSError as error:
-            self._faults.report(f"the memory tier shrinks; {_REMEDY}", error)
+            self._faults.report(f"the memory tier shrinks; {REMEDY}", error)
             if self._index and (backed := slot.place // CHUNK * CHUNK) < self.budget:
                 self._index.set_budget(backed)
                 self.budget = backed
@@ -101,20 +101,24 @@ class MemoryTier(Tier):
             )
 
 
+def wanted_size(asked: int | None) -> int:
+    return asked or int(machine.memory_bytes() * _DEFAULT_SHARE)
+
+
 def _affordable(asked: int | None) -> int:
-    wanted = asked or int(machine.memory_bytes() * _DEFAULT_SHARE)
+    wanted = wanted_size(asked)
     # NCCL and the engine need shared memory too, and it counts towards a container's limit.
     available = shutil.disk_usage(arena.ROOT).free // 2
     if wanted > available:
         arena.remove_dead_arenas()
         available = shutil.disk_usage(arena.ROOT).free // 2
     if available < PAGE:
-        raise OSError(f"shared memory is full: {_REMEDY}")
+        raise OSError(f"shared memory is full: {REMEDY}")
     if wanted > available:
         log.warning(
             "kvkeep: the memory tier is %s, not %s, so as to leave half of shared memory free: %s",
             format_size(available),
             format_size(wanted),
-            _REMEDY,
+            REMEDY,
         )
     return min(wanted, available) // PAGE * PAGE

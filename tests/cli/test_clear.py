@@ -1,0 +1,72 @@
+import time
+
+import pytest
+
+from kvkeep import Model
+from tests.cli.terminal import in_terminal
+from tests.engine import BLOCK_BYTES, Engine, prompt
+
+PROMPT = prompt(1, 8)
+
+
+@pytest.fixture
+def left(open_store, monkeypatch):
+    """What a running engine can still load: an hour-old prompt, a tenant's, another model's."""
+    store = open_store()
+    own, other = Engine(store), Engine(store, model=Model("other", "w"))
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda now=time.time_ns: now() - 3600 * 10**9)
+        own.save(PROMPT)
+    own.save(PROMPT, "tenant")
+    other.save(PROMPT)
+    store.flush()
+    return lambda: [own.load(PROMPT), own.load(PROMPT, "tenant"), other.load(PROMPT)]
+
+
+@pytest.mark.parametrize(
+    ("conditions", "expected"),
+    [
+        ([], [0, 0, 0]),
+        (["--model", "other"], [8, 8, 0]),
+        (["--salt", "tenant"], [8, 0, 8]),
+        (["--salt", ""], [8, 8, 8]),
+        (["--older-than", "30m"], [0, 8, 8]),
+        (["--older-than", "2 hours"], [8, 8, 8]),
+        (["--model", "other", "--salt", "tenant"], [8, 8, 8]),
+    ],
+)
+def test_a_script_clears_what_it_names_unasked(cli, left, conditions, expected):
+    size = (24 - sum(expected)) * BLOCK_BYTES
+    assert cli("clear", "--json", *conditions) == {"freed_bytes": {"disk": size, "memory": size}}
+    assert left() == expected
+
+
+@pytest.mark.parametrize("name", ["othre", ""])
+def test_an_unknown_model_lists_the_known_ones(cli, left, name):
+    assert "it has 'org/model', 'other'" in cli("clear", "--model", name, status=1)
+    assert left() == [8, 8, 8]
+
+
+def test_entries_that_a_salt_cannot_reach_are_pointed_out(cli, open_store):
+    with open_store() as store:
+        Engine(store, model=Model("served", "w", config={"engine": "sglang 0.5.23"})).save(PROMPT)
+    assert "those of 'served' stay" in cli("clear", "--salt", "tenant")
+
+
+@pytest.mark.parametrize("age", ["7", "soon", "-1d", "", "1.2.3d"])
+def test_an_unclear_age_is_refused(cli, age):
+    assert "is not an age" in cli("clear", "--older-than", age, status=2)
+
+
+@pytest.mark.parametrize(("answer", "status", "blocks"), [("\n", 1, 8), ("y\n", 0, 0)])
+def test_a_terminal_is_asked_before_everything_goes(left, folder, answer, status, blocks):
+    with in_terminal("clear", "--dir", folder) as terminal:
+        terminal.expect("Remove all 384 KiB")
+        terminal.type(answer)
+        assert terminal.process.wait(60) == status
+    assert left() == [blocks] * 3
+
+
+def test_yes_answers_beforehand(left, folder):
+    with in_terminal("clear", "--dir", folder, "--yes") as terminal:
+        terminal.expect("Removed 384 KiB from disk and 384 KiB from memory.")
