@@ -11,7 +11,7 @@ from kvkeep.cache.diagnosis import diagnose
 from kvkeep.cache.namespaces import Namespaces
 from kvkeep.cache.runtime import Runtime
 from kvkeep.identity.chain import Chain, Salt, tenant_of
-from kvkeep.layout.groups import longest_hit
+from kvkeep.layout.groups import Kind, longest_hit
 from kvkeep.metrics.events import Miss
 from kvkeep.metrics.series import UNNAMED
 from kvkeep.metrics.snapshot import Snapshot, Usage
@@ -61,15 +61,18 @@ class Inspection:
 
     def explain(self, model: str, tokens: Sequence[int], salt: Salt = None) -> list[Explanation]:
         """Where the hit on a prompt ends, under each identity of `model`."""
-        explanations, count = [], len(tokens)
+        explanations, count, but_last = [], len(tokens), max(len(tokens) - 1, 0)
         for own in self._identities(model):
             if is_sglang(own.identity):
                 explanations.append(Explanation(own.identity, None, None))
                 continue
-            chain = Chain.from_tokens(tokens, own.block_tokens, salt=salt).head(max(count - 1, 0))
+            chain = Chain.from_tokens(tokens, own.block_tokens, salt=salt)
+            # Engines compute the last token, and only full attention can step back by one.
+            if any(group.kind != Kind.full() for group in own.layout):
+                chain = chain.head(but_last)
             hit = longest_hit(own.layout, list(map(self._runtime.stored, own.keys(chain))))
             miss = diagnose(self._runtime, own, chain, count, hit)
-            explanations.append(Explanation(own.identity, hit, miss))
+            explanations.append(Explanation(own.identity, min(hit, but_last), miss))
         return explanations
 
     def clear(

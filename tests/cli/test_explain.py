@@ -63,7 +63,7 @@ def test_a_prompt_is_explained_under_each_identity_and_not_counted(cli, store):
 def test_a_tenant_sees_only_its_own(explain, store):
     Engine(store).save(PROMPT[:40], "tenant")
     store.flush()
-    assert explain(MODEL.name, "--token-ids", PROMPT) == (124, None)
+    assert explain(MODEL.name, "--token-ids", PROMPT) == (127, None)
     assert explain(MODEL.name, "--token-ids", PROMPT, "--salt", "tenant") == (40, "never_seen")
 
 

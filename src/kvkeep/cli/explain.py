@@ -121,7 +121,11 @@ def _prompt_view(found: list["Explanation"], tokens: int) -> Iterator[Renderable
             yield indented(line("SGLang makes its own keys, so a prompt cannot be looked up."))
         else:
             restored = f"{hit:,} of {tokens:,} prompt tokens would be restored"
-            rest = "only the last block is computed" if hit else "it is too short to be stored"
+            rest = (
+                "that is all: the rest is always computed"
+                if hit
+                else "it is too short to be stored"
+            )
             yield indented(line(restored), line(_why(miss) if miss else rest))
 
 
