@@ -3,11 +3,14 @@
 import base64
 import pickle
 import re
+from functools import partial
 
 import pytest
 import torch
 
 from kvkeep.engines.sglang.launch import EXTRA_CONFIG
+from kvkeep.inspection import snapshot_of
+from kvkeep.metrics.series import Counter
 from tests.integration.sglang.server import PAGE, RESTORABLE, prompt, save_model, serving
 
 
@@ -77,6 +80,27 @@ def test_sglangs_metrics_count_the_transfers(server):
     metrics = server.call("/metrics", method="GET")
     for name in ("backup_pgs", "prefetch_pgs", "backup_bandwidth", "prefetch_bandwidth"):
         assert float(re.search(rf"^sglang:{name}_sum\S* (\S+)", metrics, re.MULTILINE)[1]) > 0
+
+
+def test_kvkeeps_metrics_count_each_request_once_and_say_why_it_missed(server, store):
+    reattach(server)
+    before, tokens = snapshot_of(store), prompt("counted")
+    branch = tokens[: 20 * PAGE] + prompt("counted branch")
+    for asked in (tokens, tokens, branch):
+        server.ask(asked)
+    server.call("/health_generate", method="GET")
+    reattach(server)
+
+    gained = snapshot_of(store).since(before)
+    total = partial(gained.total, model="tiny")
+    prompts, restored = 2 * len(tokens) + len(branch), RESTORABLE + 20 * PAGE
+    assert total(Counter.PREFILLS) == 3
+    assert gained.hit_rate("tiny") == restored / prompts
+    assert total(Counter.COMPUTED_TOKENS) == 2 * len(tokens)  # the hit's few are not timed
+    assert total(Counter.COMPUTE_SECONDS) > 0
+    assert total(Counter.MISSES, reason="never_seen") == 1
+    assert total(Counter.MISSES, reason="diverged") == 1
+    assert gained.accept_rate("tiny") is None
 
 
 def test_a_damaged_page_ends_the_hit_and_the_next_write_repairs_it(server, store):

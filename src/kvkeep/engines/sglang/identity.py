@@ -91,8 +91,12 @@ def _flags() -> dict[str, Any]:
         leaves = _leaves(context.get_context().config_bag(group))
         flags |= {name: value for name, value in leaves.items() if _SHAPES_KV.fullmatch(name)}
     flags |= {name: v for name, v in os.environ.items() if _VARIABLE_SHAPES_KV.fullmatch(name)}
-    as_json: dict[str, Any] = json.loads(json.dumps(flags, default=str))
+    as_json: dict[str, Any] = json.loads(json.dumps(flags, default=_spell))
     return as_json
+
+
+def _spell(value: object) -> object:
+    return sorted(value) if isinstance(value, set | frozenset) else str(value)
 
 
 def _leaves(bag: Any) -> dict[str, object]:

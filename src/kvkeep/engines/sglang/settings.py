@@ -11,7 +11,7 @@ from kvkeep.store import Store
 
 # SGLang's host pool is the large memory tier. This one only has to let writes run ahead of the
 # disk, and to hand fresh pages to other ranks and replicas.
-_LARGEST_DEFAULT_MEMORY, _DEFAULT_MEMORY_SHARE = 2 << 30, 0.1
+_LARGEST_DEFAULT_MEMORY, _DEFAULT_MEMORY_SHARE = 1 << 30, 0.1
 
 
 def open_store(extra: Mapping[str, Any]) -> Store:

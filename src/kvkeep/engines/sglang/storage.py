@@ -3,6 +3,7 @@
 import collections
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from kvkeep.engines.sglang.hits import hit_of
 from kvkeep.engines.sglang.identity import Identity
 from kvkeep.engines.sglang.layout import page_views
 from kvkeep.engines.sglang.pool import Keys, Pool
+from kvkeep.engines.sglang.requests import Requests
 from kvkeep.engines.sglang.settings import open_store
 
 Info = HiCacheStorageExtraInfo | None
@@ -38,12 +40,13 @@ class KVKeepStorage(HiCacheStorage):  # type: ignore[misc]
     def __init__(self, config: HiCacheStorageConfig, _: object = None) -> None:
         extra = config.extra_config or {}
         extra["interface_v1"] = 1  # read after this returns: spares every page a staging copy
-        self._is_mla = config.is_mla_model
+        self._config = config
         self._store = open_store(extra)
         self._identity = Identity(config, self._store.settings.dir)
         # None for a pool that holds no bytes, and so lacks none.
         self._pools: dict[PoolName, Pool | None] = {}
         self._transfers = collections.deque[tuple[bool, int, float]](maxlen=_MOST_UNREPORTED)
+        self._requests: Requests | None = None
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.mem_pool_host = mem_pool_host
@@ -54,12 +57,16 @@ class KVKeepStorage(HiCacheStorage):  # type: ignore[misc]
         if page_views(host_pool):
             # Keys stand for the main pool's pages, whatever a side pool calls a page.
             page_tokens = getattr(self, "mem_pool_host", host_pool).page_size
-            replicated = self._is_mla and not isinstance(host_pool, _SHARDED)
+            replicated = self._config.is_mla_model and not isinstance(host_pool, _SHARDED)
             pool = Pool(self._store, str(host_pool_name), host_pool, page_tokens, replicated)
         self._pools[host_pool_name] = pool
 
     def on_host_pools_registered(self) -> None:
         self._open_caches()
+        config = self._config
+        if config.tp_rank == config.pp_rank == config.attn_cp_rank == 0:
+            record = partial(self._store.record, config.model_name)
+            self._requests = Requests(self._identity, self._pools[PoolName.KV], record)
 
     def exists(self, key: str) -> bool:
         return bool(self.batch_exists([key]))
@@ -159,6 +166,8 @@ class KVKeepStorage(HiCacheStorage):  # type: ignore[misc]
             pool.clear()
 
     def close(self) -> None:
+        if self._requests:
+            self._requests.close()
         self._store.close()
 
     def _open_caches(self) -> None:
@@ -177,7 +186,7 @@ class KVKeepStorage(HiCacheStorage):  # type: ignore[misc]
         if not (model and pool and keys):
             return [bool(model)] * len(keys)
         began = time.perf_counter()
-        if moved := pool.move(model, keys, slots, (info and info.prefix_keys) or (), save=save):
+        if moved := pool.move(model, keys, slots, info and info.prefix_keys, save=save):
             rate = moved * pool.page_bytes / (time.perf_counter() - began) / 1e9
             self._transfers.append((save, moved, rate))
         return [True] * moved + [False] * (len(keys) - moved)

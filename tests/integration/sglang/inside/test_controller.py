@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvkeep.cache.cache import Cache
 from kvkeep.engines.sglang.launch import EXTRA_CONFIG
 from kvkeep.engines.sglang.settings import open_store
+from kvkeep.identity.chain import Chain
 from tests.integration.sglang.inside import parts
 
 PAGE_BYTES = 2048  # of one token in `parts.rig`
@@ -46,10 +46,13 @@ def test_eviction_takes_the_tail_of_a_chain_that_was_written_in_two_turns():
 
 def test_each_page_of_a_long_prompt_is_handled_a_fixed_number_of_times(monkeypatch):
     rig, keys, handled = parts.rig(4096), parts.keys(4096), []
-    keys_of = Cache._keys
-    monkeypatch.setattr(
-        Cache, "_keys", lambda c, chain: handled.append(len(chain)) or keys_of(c, chain)
-    )
+    keys_of = Chain.keys
+
+    def counted(chain, *arguments):
+        handled.append(len(chain))
+        return keys_of(chain, *arguments)
+
+    monkeypatch.setattr(Chain, "keys", counted)
     assert rig.set(keys)
     assert rig.get(keys, start=1000) == 3096
     assert sum(handled) == 2 * 4096
@@ -119,7 +122,7 @@ def test_the_file_back_ends_size_limit_is_the_disk_budget(size, budget):
 
 
 def test_the_memory_tier_is_small_unless_asked_for(monkeypatch):
-    assert 0 < settings().memory <= 2 << 30
+    assert 0 < settings().memory <= 1 << 30
     monkeypatch.setenv("KVKEEP_MEMORY", "0")
     assert settings().memory == 0
     assert settings(memory="1MiB").memory == 1 << 20
