@@ -67,6 +67,10 @@ class Store:
         log.info("kvkeep: %s for %s", self._runtime(), model)
         return cache
 
+    def prepare(self, size: int) -> None:
+        """For engine adapters: backs `size` bytes of the memory tier now, not at first use."""
+        self._runtime().memory.prepare(size)
+
     def record(self, model: str | None, event: Event) -> None:
         """For engine adapters: counts an event under the name of its model."""
         self._runtime().metrics.record(model, event)
