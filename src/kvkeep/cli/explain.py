@@ -121,11 +121,7 @@ def _prompt_view(found: list["Explanation"], tokens: int) -> Iterator[Renderable
             yield indented(line("SGLang makes its own keys, so a prompt cannot be looked up."))
         else:
             restored = f"{hit:,} of {tokens:,} prompt tokens would be restored"
-            rest = (
-                "that is all: the rest is always computed"
-                if hit
-                else "it is too short to be stored"
-            )
+            rest = "no miss: only its end is computed" if hit else "it is too short to be stored"
             yield indented(line(restored), line(_why(miss) if miss else rest))
 
 
