@@ -10,7 +10,8 @@ from tests.integration.sglang.inside import parts
 
 
 @pytest.fixture(autouse=True)
-def _fresh_launch():
+def _fresh_launch(_isolated_settings, monkeypatch):
+    monkeypatch.setenv("KVKEEP_MEMORY", "32MiB")
     parts.launch()
     yield
     while parts.OPEN:

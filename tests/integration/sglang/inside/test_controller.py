@@ -122,6 +122,7 @@ def test_the_file_back_ends_size_limit_is_the_disk_budget(size, budget):
 
 
 def test_the_memory_tier_is_small_unless_asked_for(monkeypatch):
+    monkeypatch.delenv("KVKEEP_MEMORY")
     assert 0 < settings().memory <= 1 << 30
     monkeypatch.setenv("KVKEEP_MEMORY", "0")
     assert settings().memory == 0
