@@ -46,8 +46,8 @@ def command(argv: Sequence[str]) -> list[str]:
 
     rest, storage = _take(argv, _STORAGE)
     rest, text = _take(rest, _EXTRA)
-    storage, text = storage or given.get(_STORAGE), text or given.get(_EXTRA) or {}
-    extra = _table(_EXTRA, lambda: _parse(text))
+    storage, text = storage or given.get(_STORAGE), text or given.get(_EXTRA)
+    extra = _table(_EXTRA, lambda: _parse(text or {}))
     if storage not in (None, "file", "dynamic") or not _is_ours(extra):
         raise ValueError(
             f"SGLang takes one storage back end, and the command has {storage or 'dynamic'!r} "

@@ -26,7 +26,7 @@ def page_views(pool: Any) -> dict[str, torch.Tensor]:
 def flat_pages(views: dict[str, torch.Tensor], rows: torch.Tensor) -> Pages:
     """Pages laid out like `views`, over the bytes `rows`, which hold one flat page each."""
     shapes = [view.shape[1:] for view in views.values()]
-    columns = rows.split([math.prod(shape) for shape in shapes], dim=1)
+    columns = torch.split(rows, [math.prod(shape) for shape in shapes], dim=1)
     members = (column.unflatten(1, shape) for column, shape in zip(columns, shapes, strict=True))
     return Pages(dict(zip(views, members, strict=True)))
 
@@ -64,5 +64,5 @@ def _buffers(pool: Any) -> list[tuple[torch.Tensor | None, int]]:
 def _paged(buffer: torch.Tensor, pool: Any, axis: int) -> torch.Tensor:
     pages, data = pool.size // pool.page_size, buffer.unsqueeze(-1).view(torch.uint8)
     if buffer.shape[axis] == pool.size:
-        data = data.unflatten(axis, (pages, pool.page_size))
+        data = torch.unflatten(data, axis, (pages, pool.page_size))
     return data.movedim(axis, 0)[:pages]

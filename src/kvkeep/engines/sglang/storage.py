@@ -4,7 +4,7 @@ import collections
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from kvkeep.engines.sglang.pool import Keys, Pool
 from kvkeep.engines.sglang.requests import Requests
 from kvkeep.engines.sglang.settings import open_store
 
-Info = HiCacheStorageExtraInfo | None
+Info: TypeAlias = HiCacheStorageExtraInfo | None
 
 _SHARDED = (MambaPoolHost, MHATokenToKOnlyPoolHost, MHATokenToKVPoolHost)  # even beside MLA
 _MOST_UNREPORTED = 4096  # transfers; nobody asks for them unless metrics are on
