@@ -95,8 +95,8 @@ def test_weights_that_change_during_a_call_save_nothing(store):
     assert cached(model, handle, answer) == 0
 
 
-def test_a_model_is_known_by_its_weights_and_not_by_its_path(store, tmp_path):
-    for seed, folder, expected in [(0, "a", 0), (0, "b", 64), (1, "a", 0)]:
+def test_a_model_is_known_by_its_name_and_its_weights(store, tmp_path):
+    for seed, folder, expected in [(0, "a", 0), (0, "a", 64), (0, "b", 0), (1, "a", 0)]:
         tiny(seed=seed).save_pretrained(tmp_path / folder)
         model = AutoModelForCausalLM.from_pretrained(tmp_path / folder)
         assert cached(model, kvkeep.attach(model, store)) == expected

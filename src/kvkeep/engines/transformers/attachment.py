@@ -4,10 +4,12 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
+from weakref import WeakSet
 
 from torch import nn
 from transformers import GenerationMixin
 
+from kvkeep.engines.transformers.arguments import Arguments
 from kvkeep.engines.transformers.call import Call
 from kvkeep.engines.transformers.keeper import Keeper
 from kvkeep.engines.transformers.reuse import Reuse, UncacheableError
@@ -24,14 +26,20 @@ def attach(model: nn.Module, store: Store | None = None) -> "Attachment":
     """
     if not isinstance(store, Store | None):
         raise TypeError(f"store must be a kvkeep.Store, not {type(store).__name__}")
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    generator = next((module for module in modules if isinstance(module, GenerationMixin)), None)
+    generator = _generator_in(model)
     if generator is None:
         raise TypeError(
             f"a {type(model).__name__} cannot generate: attach a model from "
             "AutoModelForCausalLM, or a pipeline's `.model`"
         )
-    return Attachment(generator, store)
+    attachment = Attachment(generator, store)
+    attachment._prepare()
+    return attachment
+
+
+def _generator_in(model: object) -> GenerationMixin | None:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return next((module for module in modules if isinstance(module, GenerationMixin)), None)
 
 
 class Attachment:
@@ -42,16 +50,14 @@ class Attachment:
         self._model, self._owns_store = model, store is None
         self._keeper = Keeper(model, self.store)
         self._reasons: set[str] = set()
+        self._drafts: WeakSet[Attachment] = WeakSet()
+        """Those that this one made. Their models keep them alive."""
 
         if isinstance(model.generate, _Generate):
             model.generate.attachment.detach()
         self._shadowed = vars(model).get("generate")
         self._attached = not self.store.settings.disable
         self._generate = model.generate = _Generate(self, model.generate)
-        if self._attached:
-            # Hashing and probing now spares the first call, which will give any reason itself.
-            with suppress(UncacheableError):
-                self._keeper.bind()
 
     def detach(self) -> None:
         """Gives the model its own `generate` back, once pending saves have read their KV."""
@@ -60,6 +66,8 @@ class Attachment:
             del self._model.generate
             if self._shadowed:
                 self._model.generate = self._shadowed
+        for draft in list(self._drafts):
+            draft.detach()
         self._keeper.await_saves()
         if self._owns_store:
             self.store.close()
@@ -74,9 +82,22 @@ class Attachment:
         self, generate: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if self._attached:
-            return Call(self._keeper, self._report, args, kwargs).run(generate)
+            arguments = Arguments(args, kwargs, self._model.generation_config)
+            self._attach_draft(arguments.draft_model)
+            return Call(self._keeper, self._report, arguments).run(generate)
         self.last = Reuse(reason="kvkeep is turned off")
         return generate(*args, **kwargs)
+
+    def _prepare(self) -> None:
+        """Hashing and probing now spares the first call, which will give any reason itself."""
+        if self._attached:
+            with suppress(UncacheableError):
+                self._keeper.bind()
+
+    def _attach_draft(self, model: object) -> None:
+        draft = _generator_in(model)
+        if draft is not None and not isinstance(draft.generate, _Generate):
+            self._drafts.add(Attachment(draft, self.store))
 
     def _report(self, reuse: Reuse) -> None:
         self.last = reuse

@@ -7,9 +7,19 @@ from typing import Any
 
 import torch
 
+from kvkeep.engines.transformers.arguments import Arguments
+from kvkeep.engines.transformers.identity import name_of
 from kvkeep.engines.transformers.keeper import Keeper
 from kvkeep.engines.transformers.layers import check_cache
-from kvkeep.engines.transformers.prompts import BLOCK_TOKENS, CACHE_ARGUMENTS, Inputs, Prompts, cut
+from kvkeep.engines.transformers.meter import Meter
+from kvkeep.engines.transformers.prompts import (
+    BLOCK_TOKENS,
+    CACHE_ARGUMENTS,
+    Inputs,
+    Prompts,
+    cache_of,
+    cut,
+)
 from kvkeep.engines.transformers.recording import Recording
 from kvkeep.engines.transformers.restoring import restore
 from kvkeep.engines.transformers.reuse import Reuse, UncacheableError
@@ -24,43 +34,34 @@ _running: ContextVar["Call | None"] = ContextVar("kvkeep_call", default=None)
 
 class Call:
     def __init__(
-        self,
-        keeper: Keeper,
-        report: Callable[[Reuse], None],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, keeper: Keeper, report: Callable[[Reuse], None], arguments: Arguments
     ) -> None:
-        self._keeper, self._report, self._args, self._kwargs = keeper, report, args, kwargs
-        self._drafts = bool(self._setting("is_assistant"))
-        # Finished rows are filled with the padding token, or else with the first end token.
-        fillers = (self._setting(name) for name in ("pad_token_id", "eos_token_id"))
-        self._pad = next(
-            (int(t) for ids in fillers if ids is not None for t in torch.as_tensor(ids).ravel()),
-            None,
-        )
+        self._keeper, self._report, self._arguments = keeper, report, arguments
+        self._drafts, self._pad = arguments.drafts, arguments.pad
+        # Figures go by name, and a draft's must not pass for its target's.
+        target = _running.get() if self._drafts else None
+        silent = target is not None and name_of(target._keeper.model) == name_of(keeper.model)
+        self._meter = Meter(keeper, arguments, silent)
         self._started = False
         self._cache: Any = None
         self._recording: Recording | None = None
 
     def run(self, generate: Callable[..., Any]) -> Any:
-        running, output = _running.set(self), None
+        model, running, output = self._keeper.model, _running.set(self), None
         try:
-            with self._keeper.model.register_forward_pre_hook(
-                self._before_forward, with_kwargs=True
+            with (
+                model.register_forward_pre_hook(self._before_forward, with_kwargs=True),
+                model.register_forward_hook(self._after_forward),
             ):
-                output = generate(*self._args, **self._kwargs)
-            if not self._started:
-                self._report(Reuse(reason="the call runs its own decoding loop"))
+                output = generate(*self._arguments.args, **self._arguments.kwargs)
+            if self._started:
+                self._meter.finish(getattr(output, "sequences", output))
+            else:
+                self._run_uncached("the call runs its own decoding loop")
         finally:
             _running.reset(running)
             self._finish(output)
         return output
-
-    def _setting(self, name: str) -> Any:
-        given = self._args[1] if len(self._args) > 1 else self._kwargs.get("generation_config")
-        configs = (given, self._keeper.model.generation_config)
-        values = [self._kwargs.get(name), *(getattr(config, name, None) for config in configs)]
-        return next((value for value in values if value is not None), None)
 
     # torch leaves out `inputs` when another thread's hook is removed while it calls them.
     def _before_forward(
@@ -68,7 +69,8 @@ class Call:
     ) -> Any:
         if _running.get() is not self or inputs is None:
             return None
-        cache = next((inputs[name] for name in CACHE_ARGUMENTS if name in inputs), None)
+        self._meter.before_pass(inputs)
+        cache = cache_of(inputs)
         if not self._started:
             self._started = True
             return args, self._first_pass(inputs, cache)
@@ -76,6 +78,14 @@ class Call:
             self._recording.step(self._pad)
             self._recording.feed(inputs["input_ids"])
         return None
+
+    def _after_forward(self, *_: object) -> None:
+        if _running.get() is self:
+            self._meter.after_pass()
+
+    def _run_uncached(self, reason: str) -> None:
+        self._report(Reuse(reason=reason))
+        self._meter.uncacheable(reason)
 
     def _first_pass(self, inputs: Inputs, cache: Any) -> Inputs:
         if self._drafts and getattr(cache, "_is_user_defined", False):
@@ -85,13 +95,14 @@ class Call:
             binding = self._keeper.bind()
             binding.check(prompts, cache)
         except UncacheableError as reason:
-            self._report(Reuse(reason=str(reason)))
+            self._run_uncached(str(reason))
             return inputs
 
         tokens, traits = inputs["input_ids"], binding.traits
         self._keeper.await_saves(prompts)
         done = restore(binding.kept, traits.groups, prompts, cache, room=tokens.shape[1])
         self._report(Reuse(prompts.count(prompts.columns), prompts.count(done)))
+        self._meter.restored(binding.kept, prompts, done)
         self._cache = cache
         self._recording = Recording(
             traits.groups,
@@ -113,20 +124,16 @@ class Call:
         if self._keeper.model.config.is_encoder_decoder:
             raise UncacheableError("the model is not a decoder of tokens alone")
         for name in (*CACHE_ARGUMENTS, "custom_generate"):
-            if self._kwargs.get(name) is not None:
+            if self._arguments.kwargs.get(name) is not None:
                 raise UncacheableError(f"the call brings its own {name}")
         for name in ("prefill_chunk_size", "output_attentions", "output_hidden_states"):
-            if self._setting(name):
+            if self._arguments.setting(name):
                 raise UncacheableError(f"the call has {name}")
         check_cache(cache)
         if any(getattr(layer, "is_initialized", False) for layer in cache.layers):
             raise UncacheableError("the call starts from a learned prefix")
-        given = (
-            self._args[0]
-            if self._args
-            else self._kwargs.get("inputs", self._kwargs.get("input_ids"))
-        )
-        if not isinstance(given, torch.Tensor) or inputs.get("input_ids") is None:
+        given = self._arguments.tokens
+        if given is None or inputs.get("input_ids") is None:
             raise UncacheableError("the call has no input_ids, or has inputs_embeds")
         return Prompts.read(inputs, given.shape[-1])
 

@@ -25,6 +25,7 @@ _INCIDENTAL = frozenset(vars(nn.Module())) | {
     *("_is_hf_initialized", "_output_capturing_hooks_installed", "_weight_conversions"),
     *("_compiled_call", "_last_compile_config", "_cache", "all_tied_weights_keys", "use_cache"),
     *("dtype", "rope_deltas", "_experts_implementation_internal"),  # set while loading or decoding
+    "_attn_implementation_internal",  # which has a key of its own
 }
 _OBSERVERS = ("kvkeep.", "transformers.utils.output_capturing")
 _SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -37,24 +38,43 @@ class Identity:
         self._lock = threading.Lock()
 
     def read(self) -> Model:
-        """Named for its class, so that the same weights hit from any path."""
         _check_hooks("every module", vars(nn.modules.module), "_global")
         tensors: dict[str, torch.Tensor] = {}
-        configs: dict[int, object] = {}
+        configs: dict[int, PreTrainedConfig] = {}
         modules = [_describe(name, m, tensors, configs) for name, m in self._model.named_modules()]
         devices = sorted({tensor.device.type for tensor in tensors.values()})
         with self._lock:
             weights = self._weights.digest(tensors)
+        attention = [config._attn_implementation for config in configs.values()]
+        # `explain` names the keys that differ, so what users change has a key of its own.
         config = {
             "engine": f"transformers {transformers.__version__}",
-            "modules": digest(modules, list(configs.values())).hex(),
+            "attention": attention[0] if len(set(attention)) == 1 else attention,
+            "adapter": _active_adapters(self._model),
             "autocast": {device: _autocast(device) for device in devices},
+            "training": self._model.training,
+            "model_config": digest(_plain(list(configs.values()))).hex(),
+            "modules": digest(modules).hex(),
         }
-        return Model(type(self._model).__name__, weights, config=config)
+        return Model(name_of(self._model), weights, config=config)
+
+
+def name_of(model: nn.Module) -> str | None:
+    """The hub name or path that the model was loaded by."""
+    return str(getattr(model, "name_or_path", None) or "") or None
+
+
+def _active_adapters(model: nn.Module) -> list[str]:
+    """Those of the first layer that PEFT has adapted. All else about them is in `_describe`."""
+    layer: Any = next((m for m in model.modules() if "_active_adapter" in vars(m)), None)
+    return list(layer.active_adapters) if layer is not None and not layer.disable_adapters else []
 
 
 def _describe(
-    name: str, module: nn.Module, tensors: dict[str, torch.Tensor], configs: dict[int, object]
+    name: str,
+    module: nn.Module,
+    tensors: dict[str, torch.Tensor],
+    configs: dict[int, PreTrainedConfig],
 ) -> object:
     """A module's code and settings, such as an adapter's scaling. Collects what else it holds."""
     own = vars(module).copy()  # PEFT sets attributes during other threads' calls
@@ -62,6 +82,9 @@ def _describe(
     # Accelerate replaces `forward` only to move tensors between devices.
     if "forward" in own and "_hf_hook" not in own:
         raise UncacheableError(f"the forward method of {name or 'the model'} was replaced")
+    # It counts its calls, so even a probe would change what the draft computes.
+    if type(module).__name__ == "_MapInputEmbedding":
+        raise UncacheableError("the draft model samples for a target with another vocabulary")
     if module.training and _drops_out(module):
         raise UncacheableError("the model is in training mode: call model.eval()")
     settings: dict[str, object] = {"training": module.training}
@@ -72,8 +95,7 @@ def _describe(
         elif isinstance(value, torch.Tensor):
             tensors[f"{name}.{key}"] = _readable(value)
         elif isinstance(value, PreTrainedConfig):
-            if id(value) not in configs:
-                configs[id(value)] = _plain(value)
+            configs[id(value)] = value
         else:
             settings[key] = _plain(value)
     return name, type(module).__qualname__, _plain(type(module).forward), settings

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvkeep.cache.cache import Cache
-from kvkeep.engines.transformers.identity import Identity
+from kvkeep.engines.transformers.identity import Identity, name_of
 from kvkeep.engines.transformers.probe import Traits, probe
 from kvkeep.engines.transformers.prompts import BLOCK_TOKENS, Prompts
 from kvkeep.engines.transformers.recording import Save
 from kvkeep.engines.transformers.reuse import UncacheableError
 from kvkeep.identity.model import Model
+from kvkeep.metrics.events import Event
 from kvkeep.store import Store
 
 _MOST_BINDINGS = 64  # adapters come back, while the weights of a past training step do not
@@ -77,6 +78,10 @@ class Keeper:
             future.add_done_callback(self._pending.pop)
             futures.append(future)
         return futures
+
+    def record(self, event: Event) -> None:
+        if not self._store.closed:
+            self._store.record(name_of(self.model), event)
 
     def await_saves(self, prompts: Prompts | None = None) -> None:
         """Waits for the saves that these prompts may hit, or for all if they hold much memory."""

@@ -61,12 +61,22 @@ class Prompts:
 
     def chain(self, row: int, tokens: Ints) -> Chain:
         """The chain of `tokens`, which are padded as `row` is."""
-        return Chain.from_tokens(tokens[self.pads[row] :], BLOCK_TOKENS, context=self.context)
+        return Chain.from_tokens(
+            tokens[self.pads[row] :], BLOCK_TOKENS, context=self.context or None
+        )
 
     def count(self, columns: int) -> int:
         """The tokens of distinct prompts in the first `columns` columns."""
-        distinct = {(row.tobytes(), pad) for row, pad in zip(self.tokens, self.pads, strict=True)}
-        return sum(max(columns - pad, 0) for _, pad in distinct)
+        return sum(max(columns - self.pads[row], 0) for row in self.distinct_rows())
+
+    def distinct_rows(self) -> list[int]:
+        """One row for each prompt: beams and samples repeat theirs."""
+        rows = {(own.tobytes(), self.pads[row]): row for row, own in enumerate(self.tokens)}
+        return list(rows.values())
+
+
+def cache_of(inputs: Inputs) -> Any:
+    return next((inputs[name] for name in CACHE_ARGUMENTS if name in inputs), None)
 
 
 def cut(inputs: Inputs, start: int, stop: int) -> dict[str, Any]:
