@@ -20,7 +20,10 @@ ALL = (ALONE, KVKEEP, LMCACHE)
 _SERVE = "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32"
 _BYTES_A_TOKEN = 30 * 3 * 64 * 2 * 4
 _MEMORY_GIB = 1
-_SPINNING = 1.1  # seconds for which an idle vLLM keeps a core busy
+# The worker runs in the engine's process, as with one GPU. Otherwise the engine spins while it
+# waits, which on two cores makes times vary twofold.
+_ONE_WORKER = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+_SETTLING = 0.3  # seconds
 
 
 class Reply(NamedTuple):
@@ -50,7 +53,7 @@ def ask(server: Server, prompt: Sequence[int], tokens: int = 1) -> Reply:
 
 def settle() -> None:
     """Between two contenders' turns. Background saves end in this time too."""
-    time.sleep(_SPINNING)
+    time.sleep(_SETTLING)
 
 
 def empty_own_cache(server: Server) -> None:
@@ -87,7 +90,7 @@ def serving(
                 port = stack.enter_context(_lmcache_server(folder, lmcache_disk))
                 command += ["--kv-transfer-config", _lmcache_connector(port)]
             store = {"KVKEEP_DIR": str(folder / "kvkeep"), "KVKEEP_MEMORY": f"{_MEMORY_GIB}GiB"}
-            servers[name] = Server(command, folder / f"{name}.log", **store)
+            servers[name] = Server(command, folder / f"{name}.log", **store | _ONE_WORKER)
             stack.push(servers[name])
         stack.callback(lambda: [server.terminate() for server in servers.values()])
         for name, server in servers.items():

@@ -3,6 +3,7 @@
 import json
 import random
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -48,6 +49,27 @@ def recurrent(folder):
         shared_expert_intermediate_size=128,
     )
     return _save(config, folder)
+
+
+def sighted(folder):
+    """BLIP-2, which puts 8 tokens for its image before the prompt."""
+    words = {f"w{number}": number for number in range(1, VOCABULARY)} | {"<image>": 0}
+    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w1"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary)
+    pixels = transformers.BlipImageProcessorPil(size={"height": 32, "width": 32})
+    transformers.Blip2Processor(pixels, tokenizer, num_query_tokens=8).save_pretrained(folder)
+    small = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = {"vocab_size": VOCABULARY, "ffn_dim": 128, "architectures": ["OPTForCausalLM"]}
+    config = transformers.Blip2Config(
+        vision_config=small | {"intermediate_size": 128, "image_size": 32, "patch_size": 8},
+        qformer_config=small | {"intermediate_size": 128},
+        text_config=small | text | {"model_type": "opt"},
+        num_query_tokens=8,
+        image_token_index=0,
+    )
+    torch.manual_seed(0)
+    transformers.Blip2ForConditionalGeneration(config).save_pretrained(folder)
+    return folder
 
 
 def eagle(folder, seed=0):

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import pytest
+from PIL import Image
 from vllm import LLM, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
@@ -76,7 +77,9 @@ def test_tokens_from_ngram_speculation_are_saved_as_accepted(llama):
         assert warm.cached == 640
         assert ask(llm, history) == warm
     with engine(llama) as llm:
-        assert ask(llm, history).agrees_with(warm)
+        plain = ask(llm, history)
+        assert plain.cached == 640
+        assert plain.agrees_with(warm)
 
 
 def test_an_eagle_drafts_kv_is_keyed_by_the_next_token_and_the_draft(llama, tmp_path):
@@ -92,6 +95,19 @@ def test_an_eagle_drafts_kv_is_keyed_by_the_next_token_and_the_draft(llama, tmp_
         assert ask(llm, tokens[:512] + prompt(1, 50)).cached == 384
     with engine(llama, speculative_config=drafting(1)) as llm:
         assert ask(llm, tokens).cached == 0
+
+
+def test_the_same_placeholders_with_another_image_miss(tmp_path):
+    def showing(colour):
+        image = Image.new("RGB", (32, 32), colour)
+        return {"prompt_token_ids": prompt(0), "multi_modal_data": {"image": image}}
+
+    model = models.sighted(tmp_path / "model")
+    with engine(model, skip_tokenizer_init=False) as llm:
+        warm = own_warm_answer(llm, showing("red"))
+        assert ask(llm, showing("blue")).cached == 0
+    with engine(model, skip_tokenizer_init=False) as llm:
+        assert ask(llm, showing("red")) == warm
 
 
 def test_an_adapter_hits_before_vllm_has_loaded_it(llama, tmp_path):

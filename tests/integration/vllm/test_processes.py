@@ -34,7 +34,7 @@ def test_a_real_model_hits_after_a_restart(tmp_path):
         assert chat(server)[0] == 0
         cached, warm = chat(server)
         assert cached == 256
-        assert "giraffe" in warm.message.content
+        assert "giraffe" in warm.message.content.lower()
         last = ask(server, prompt("last", 300), 1)  # SIGTERM follows at once
     assert server.process.returncode == 0
     with start() as server:

@@ -25,6 +25,7 @@ from kvkeep.engines.vllm.keys import Hashing
 from kvkeep.engines.vllm.messages import Report, Step
 from kvkeep.engines.vllm.scheduler import Scheduler
 from kvkeep.engines.vllm.worker import Worker, pages_of
+from kvkeep.layout.groups import Kind
 from kvkeep.settings import Settings
 from kvkeep.store import Store
 
@@ -59,6 +60,10 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 "would disagree on hits: use --distributed-executor-backend mp or ray"
             )
         self._groups = layer_groups(vllm_config, kv_cache_config)
+        # Only then can vLLM go on from any token of a load: from the first that failed, say.
+        self._resumes_anywhere = (
+            len(kv_cache_config.kv_cache_groups) == 1 and self._groups[0].kind == Kind.full()
+        )
         self._store = Store(**{name: v for name, v in settings.items() if name != "disable"})
 
     def shutdown(self) -> None:
@@ -83,6 +88,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 hashing,
                 ranks=config.parallel_config.world_size,
                 saves=self._kv_transfer_config.is_kv_producer,
+                resumes_anywhere=self._resumes_anywhere,
             )
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
@@ -171,14 +177,9 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         loads = self._worker.finished_loads() if self._worker else {}
         for request_id, (load, tokens) in loads.items():
             results.finished_recving.add(request_id)
-            # vLLM can keep the part of a load that arrived only if the model has one group.
-            if (
-                len(self._kv_cache_config.kv_cache_groups) == 1
-                and self._groups[0].kind.reach is None
-            ):
-                self._invalid_blocks.update(
-                    load.tables[0][tokens // load.chain.block_tokens :].tolist()
-                )
+            if self._resumes_anywhere:
+                missing = load.tables[0][tokens // load.chain.block_tokens :]
+                self._invalid_blocks.update(missing.tolist())
             elif tokens < load.chain.tokens:
                 results.failed_recving.add(request_id)
         return results

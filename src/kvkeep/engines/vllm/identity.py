@@ -100,10 +100,11 @@ def adapter_settings(config: VllmConfig) -> object:
 
 
 def _draft(config: VllmConfig) -> Any:
-    """The draft model's configuration, if it has KV of its own."""
+    """The draft model's configuration. Methods without a model, as n-gram, name the target."""
     drafting = config.speculative_config
-    has_kv = drafting and (drafting.use_eagle() or drafting.uses_draft_model())
-    return drafting.draft_model_config if has_kv else None
+    if drafting is None or drafting.draft_model_config is drafting.target_model_config:
+        return None
+    return drafting.draft_model_config
 
 
 def _models(config: VllmConfig) -> list[Any]:
@@ -118,20 +119,20 @@ def _model_settings(model: Any) -> dict[str, object]:
 
 
 def _layer_settings(layer: Any) -> dict[str, object]:
-    scales = {
-        name: getattr(layer, name).tolist() for name in _pick(layer, ("_k_scale", "_v_scale"))
-    }
-    return scales | ({"backend": layer.get_attn_backend()} if hasattr(layer, "kv_cache") else {})
+    scales = _pick(layer, ("_k_scale", "_v_scale"))
+    settings = {name: scale.tolist() for name, scale in scales.items() if torch.is_tensor(scale)}
+    if hasattr(layer, "get_attn_backend"):
+        settings["backend"] = layer.get_attn_backend()
+    return settings
 
 
 def _device(config: VllmConfig) -> list[object]:
-    kind = config.device_config.device_type
+    if (kind := config.device_config.device_type) != "cpu":
+        return [kind]
     # The CPU back end orders the bytes of a block to suit the instruction set.
-    return (
-        [kind, platform.machine(), torch.cpu._is_amx_tile_supported()] if kind == "cpu" else [kind]
-    )
+    return [kind, platform.machine(), torch.cpu._is_amx_tile_supported()]
 
 
-def _pick(source: object, names: tuple[str, ...]) -> dict[str, object]:
+def _pick(source: object, names: tuple[str, ...]) -> dict[str, Any]:
     """Those of the attributes that this version of vLLM has."""
     return {name: getattr(source, name) for name in names if hasattr(source, name)}

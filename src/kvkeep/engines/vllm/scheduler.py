@@ -52,16 +52,17 @@ class Scheduler:
         *,
         ranks: int,
         saves: bool,
+        resumes_anywhere: bool,
     ) -> None:
         """`manager` is vLLM's `KVCacheManager`."""
         self._store, self._manager, self._groups, self._hashing = store, manager, groups, hashing
         self._ranks, self.holds, self._saves = Ranks(store, ranks), Holds(manager, ranks), saves
+        self._resumes_anywhere = resumes_anywhere
         self._hasher = Workers("adapter", 1)
         self._requests: dict[str, _Progress] = {}
         self._step = Step(1)
         self._save_numbers = itertools.count()
         self._oldest_block = 0  # the step before which vLLM's own cache was last empty
-        self._all_full = all(group.kind == Kind.full() for group in groups)
         # Blocks are saved before vLLM frees them: a chunk's all go as soon as it is complete.
         reaches = (1 if g.kind.name == "chunked" else g.kind.reach or _SAVE_EVERY for g in groups)
         self._save_every = min(_SAVE_EVERY, *reaches)
@@ -77,7 +78,7 @@ class Scheduler:
         # The last token is computed, for its logits. The block that it completes is worth a load,
         # unless vLLM has all the others.
         usable = request.num_tokens - 1
-        whole = self._all_full and start + self._hashing.block_tokens <= usable
+        whole = self._resumes_anywhere and start + self._hashing.block_tokens <= usable
         chain = progress.keys.chain(usable + whole, self._ranks.revision)
         if not chain:
             return 0
