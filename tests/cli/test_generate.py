@@ -7,7 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from kvkeep.cli import main
-from kvkeep.engines.transformers import chat
+from kvkeep.engines.transformers import watcher
+from kvkeep.inspection import snapshot_of
 from tests.engines.transformers.models import byte_tokenizer, plain, tiny
 
 DOCUMENT = "A line of a long document.\n" * 8
@@ -59,7 +60,7 @@ def test_a_new_process_reuses_the_document(generate, folder, tmp_path):
 
 
 def test_standard_output_holds_only_the_answer(generate, monkeypatch):
-    monkeypatch.setattr(chat, "_LONG_PREFILL", 0)
+    monkeypatch.setattr(watcher, "_LONG_PREFILL", 0)
     result = generate(PROMPT)
     assert result.stdout == greedy(f"<{PROMPT}>") + "\n"
     assert "Reading the prompt" in result.stderr
@@ -96,12 +97,57 @@ def test_the_answer_ends_with_the_context(generate):
     assert len(json.loads(generate("--json", "x" * 296).stdout)["text"]) == 2
 
 
+@pytest.mark.parametrize("cache", [[], ["--no-cache"]])
+def test_a_draft_that_is_always_right_has_every_token_accepted(generate, cache, tmp_path):
+    draft = tiny()
+    draft.generation_config.update(num_assistant_tokens=2, assistant_confidence_threshold=0)
+    draft.save_pretrained(tmp_path / "draft")
+    result = generate("--json", "--draft-model", tmp_path / "draft", *cache, PROMPT)
+    answer = json.loads(result.stdout)
+    assert answer["text"] == greedy(f"<{PROMPT}>")
+    # Five tokens take two steps: two drafts and a bonus, then one draft and a bonus.
+    assert (answer["spec_accept_length"], answer["spec_accept_rate"]) == (2.5, 1)
+    assert result.stderr.endswith("100% of drafted tokens accepted, 2.50 tokens a step\n")
+
+
+@pytest.mark.parametrize("vocabulary", [256, 300])
+def test_target_and_draft_are_both_restored(generate, folder, vocabulary, tmp_path):
+    tiny(seed=1, vocab_size=vocabulary).save_pretrained(draft := tmp_path / "draft")
+    byte_tokenizer().save_pretrained(draft)
+    for _ in range(2):
+        assert generate("--draft-model", draft, PROMPT).stdout == greedy(f"<{PROMPT}>") + "\n"
+    snapshot = snapshot_of()
+    assert [snapshot.hit_rate(str(name)) for name in (folder, draft)] == [224 / (2 * 232)] * 2
+
+
+def test_prompt_lookup_gives_the_figures_that_the_store_has(generate, folder):
+    prompt = "".join(map(chr, range(33, 127)))
+    options = ["--json", "--max-new-tokens", 40, prompt]
+    answer = json.loads(generate("--prompt-lookup", *options).stdout)
+    snapshot = snapshot_of()
+    assert answer["spec_accept_length"] == round(snapshot.accept_length(str(folder)), 4)
+    assert answer["spec_accept_rate"] == round(snapshot.accept_rate(str(folder)), 4)
+    assert answer["text"] == json.loads(generate("--no-cache", *options).stdout)["text"]
+
+
+def test_speculation_that_drafts_nothing_has_no_figures(generate):
+    result = generate("--json", "--prompt-lookup", "--max-new-tokens", 1, "Hi")
+    answer = json.loads(result.stdout)
+    assert (answer["spec_accept_length"], answer["spec_accept_rate"]) == (None, None)
+    assert "no tokens were drafted" in result.stderr
+
+
+def test_a_recurrent_model_is_refused_for_speculation(generate, folder):
+    tiny("falcon_h1").save_pretrained(folder)
+    assert "cannot speculate" in generate("--prompt-lookup", "Hi").stderr
+
+
 def test_an_interrupted_answer_keeps_the_prompt(generate, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(chat._Watcher, "on_finalized_text", interrupt)
+        patch.setattr(watcher.Watcher, "on_finalized_text", interrupt)
         assert generate(PROMPT).exit_code == 1
     assert json.loads(generate("--json", PROMPT).stdout)["cached_tokens"] == 224
 
@@ -115,6 +161,8 @@ def test_an_interrupted_answer_keeps_the_prompt(generate, monkeypatch):
         ([" "], "the prompt is empty"),
         (["--model", "./no/such/model", "Hi"], "cannot load the model './no/such/model'"),
         (["--model", ".", "Hi"], "cannot load the model '.'"),
+        (["--draft-model", "./no/such", "Hi"], "cannot load the model './no/such'"),
+        (["--draft-model", "model", "--prompt-lookup", "Hi"], "not both"),
         (["x" * 298], "the prompt has 300 tokens"),
     ],
 )

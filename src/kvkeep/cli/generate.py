@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 import click
 
 import kvkeep
+from kvkeep.cli.prompt import read_prompt
 
 if TYPE_CHECKING:
     from kvkeep.engines.transformers.chat import Answer
+    from kvkeep.metrics.events import Decode
 
 
 @click.command()
@@ -24,13 +26,18 @@ if TYPE_CHECKING:
     metavar="N",
     help="The answer's greatest length.",
 )
+@click.option("--draft-model", metavar="D", help="A smaller model that drafts tokens for M.")
+@click.option("--prompt-lookup", is_flag=True, help="Draft tokens by copying from the prompt.")
 @click.option("--no-cache", is_flag=True, help="Neither reuse nor save KV.")
 @click.option("--json", "as_json", is_flag=True, help="Print the answer and its figures as JSON.")
 @click.argument("text", required=False)
 def generate(
+    *,
     model: str,
     prompt_file: str | None,
     max_new_tokens: int,
+    draft_model: str | None,
+    prompt_lookup: bool,
     no_cache: bool,
     as_json: bool,
     text: str | None,
@@ -39,13 +46,9 @@ def generate(
 
     The prompt is the file F, then TEXT. Either may be - for standard input.
     """
-    parts = [
-        _read(prompt_file) if prompt_file is not None else "",
-        _read(text) if text == "-" else text or "",
-    ]
-    prompt = "\n\n".join(part.rstrip() for part in parts if part.strip())
-    if not prompt:
-        raise click.ClickException("the prompt is empty: give TEXT, --prompt-file or both")
+    if draft_model is not None and prompt_lookup:
+        raise click.ClickException("give --draft-model or --prompt-lookup, not both")
+    prompt = read_prompt(prompt_file, text)
     if not find_spec("transformers"):
         raise click.ClickException("Transformers is missing: pip install 'kvkeep[transformers]'")
     try:
@@ -57,7 +60,15 @@ def generate(
 
     with store or nullcontext():
         try:
-            answer = chat.answer(model, prompt, max_new_tokens, store, stream=not as_json)
+            answer = chat.answer(
+                model,
+                prompt,
+                max_new_tokens,
+                store,
+                stream=not as_json,
+                draft_name=draft_model,
+                prompt_lookup=prompt_lookup,
+            )
         except chat.ChatError as error:
             raise click.ClickException(str(error)) from None
     if as_json:
@@ -66,25 +77,33 @@ def generate(
             "prompt_tokens": answer.prompt_tokens,
             "cached_tokens": answer.reuse.cached_tokens,
             "ttft_s": round(answer.ttft_s, 4),
+            **(_acceptance(answer.decode) if answer.decode else {}),
         }
         click.echo(json.dumps(fields))
     click.echo(_summary(answer), err=True)
 
 
-def _read(path: str) -> str:
-    source = "standard input" if path == "-" else repr(path)
-    try:
-        with click.open_file(path, encoding="utf-8-sig") as file:
-            return str(file.read())
-    except OSError as error:
-        raise click.ClickException(f"cannot read {source}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise click.ClickException(f"{source} is not UTF-8 text: save it as UTF-8") from None
+def _acceptance(decode: "Decode") -> dict[str, float | None]:
+    """Both are None if no token was drafted."""
+    steps, proposed, accepted = decode.steps, decode.proposed_tokens, decode.accepted_tokens
+    return {
+        "spec_accept_length": round(accepted / steps + 1, 4) if steps else None,
+        "spec_accept_rate": round(accepted / proposed, 4) if steps else None,
+    }
 
 
 def _summary(answer: "Answer") -> str:
     why = f" ({answer.reuse.reason})" if answer.reuse.reason else ""
     return (
         f"kvkeep: reused {answer.reuse.cached_tokens:,} of {answer.prompt_tokens:,} prompt tokens"
-        f"{why}; first token after {answer.ttft_s:.2f} s"
+        f"{why}; first token after {answer.ttft_s:.2f} s{_drafts(answer.decode)}"
     )
+
+
+def _drafts(decode: "Decode | None") -> str:
+    if not decode:
+        return ""
+    if not decode.steps:
+        return "; no tokens were drafted"
+    length, rate = _acceptance(decode).values()
+    return f"; {rate:.0%} of drafted tokens accepted, {length:.2f} tokens a step"

@@ -1,5 +1,6 @@
 """Tiny models with random weights, and Transformers' own results to compare with."""
 
+import peft
 import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
@@ -54,6 +55,10 @@ def tiny(kind="llama", seed=0, **changes):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **_SHARED | _OWN.get(kind, {}) | changes)
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+def lora():
+    return peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
 
 
 def byte_tokenizer(chat_template="<{{ messages[0].content }}>"):

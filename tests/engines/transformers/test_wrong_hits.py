@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, T5Config, T5ForConditionalGeneration
 
 import kvkeep
-from tests.engines.transformers.models import WITH_LOGITS, assert_same, plain, text, tiny
+from tests.engines.transformers.models import WITH_LOGITS, assert_same, lora, plain, text, tiny
 
 PROMPT = text(70)
 
@@ -100,10 +100,6 @@ def test_a_model_is_known_by_its_name_and_its_weights(store, tmp_path):
         tiny(seed=seed).save_pretrained(tmp_path / folder)
         model = AutoModelForCausalLM.from_pretrained(tmp_path / folder)
         assert cached(model, kvkeep.attach(model, store)) == expected
-
-
-def lora():
-    return peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
 
 
 @pytest.mark.parametrize("attached", ["before wrapping", "after wrapping"])

@@ -37,7 +37,7 @@ def attach(model: nn.Module, store: Store | None = None) -> "Attachment":
     return attachment
 
 
-def _generator_in(model: object) -> GenerationMixin | None:
+def _generator_in(model: object) -> Any:
     modules = model.modules() if isinstance(model, nn.Module) else ()
     return next((module for module in modules if isinstance(module, GenerationMixin)), None)
 

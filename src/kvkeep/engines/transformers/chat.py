@@ -3,7 +3,6 @@
 import logging
 import math
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,15 +11,16 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
-from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from kvkeep.engines.transformers.attachment import Attachment, attach
+from kvkeep.engines.transformers.attachment import attach
 from kvkeep.engines.transformers.reuse import Reuse
+from kvkeep.engines.transformers.speculation import Speculation
+from kvkeep.engines.transformers.watcher import Watcher
+from kvkeep.metrics.events import Decode
 from kvkeep.store import Store
 
-_LONG_PREFILL = 1.0  # seconds
+_LOOKUP_TOKENS = 10  # proposed a step, as Transformers' prompt lookup does by default
 
 
 class ChatError(Exception):
@@ -33,45 +33,60 @@ class Answer:
     prompt_tokens: int
     reuse: Reuse
     ttft_s: float
+    decode: Decode | None
+    """None without speculation."""
 
 
 def answer(
-    name: str, prompt: str, max_new_tokens: int, store: Store | None, stream: bool
+    name: str,
+    prompt: str,
+    max_new_tokens: int,
+    store: Store | None,
+    *,
+    stream: bool,
+    draft_name: str | None = None,
+    prompt_lookup: bool = False,
 ) -> Answer:
     """Decodes greedily. With `stream`, the text also goes to standard output as it comes."""
     transformers.logging.set_verbosity(logging.ERROR)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    with _loading(name):
-        config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    tokenizer = _load_tokenizer(name)
     tokens = tokenize(tokenizer, prompt)
     length = tokens.shape[1]
-    context = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
-    if length >= context:
-        raise ChatError(
-            f"the prompt has {length:,} tokens, and the context of {name} is {context:,} "
-            "with the answer: shorten the prompt"
-        )
-    with _loading(name):
-        model: Any = AutoModelForCausalLM.from_pretrained(name)
-    model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    room = min(_room(own, length) for own in (name, draft_name) if own is not None)
+    model = load_model(name)
     tokens = tokens.to(model.device)
+    drafting = _drafting(model, tokenizer, draft_name, prompt_lookup)
+    speculation = Speculation(length)
 
     with ExitStack() as stack:
         attachment = stack.enter_context(attach(model, store)) if store else None
-        watcher = _Watcher(model, tokenizer, attachment, length, stream)
+        if store and draft_name is not None:  # now, so that hashing is not timed with the answer
+            stack.enter_context(attach(drafting["assistant_model"], store))
+        if drafting:  # counted here too, as there may be no store
+            stack.enter_context(speculation.watching(model))
+        watcher = Watcher(model, tokenizer, attachment, length, stream)
         stack.callback(watcher.end_prefill)
         output = model.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
-            max_new_tokens=min(max_new_tokens, context - length),
+            max_new_tokens=min(max_new_tokens, room),
             do_sample=False,
             num_beams=1,
             streamer=watcher,
+            **drafting,
         )
     text = tokenizer.decode(output[0, length:], skip_special_tokens=True)
     reuse = (attachment and attachment.last) or Reuse(reason="kvkeep is turned off")
-    return Answer(str(text), length, reuse, watcher.ttft_s)
+    decode = speculation.result(output.shape[1]) if drafting else None
+    return Answer(str(text), length, reuse, watcher.ttft_s, decode)
+
+
+def load_model(name: str) -> Any:
+    with _loading(name):
+        model: Any = AutoModelForCausalLM.from_pretrained(name)
+    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
 def tokenize(tokenizer: Any, prompt: str) -> torch.Tensor:
@@ -87,6 +102,43 @@ def tokenize(tokenizer: Any, prompt: str) -> torch.Tensor:
     return tokens
 
 
+def _load_tokenizer(name: str) -> Any:
+    with _loading(name):
+        AutoConfig.from_pretrained(name)  # its errors say more about a wrong name
+        return AutoTokenizer.from_pretrained(name)
+
+
+def _room(name: str, prompt_tokens: int) -> float:
+    """The tokens that the model's context leaves for an answer."""
+    with _loading(name):
+        config = AutoConfig.from_pretrained(name).get_text_config()
+    context = getattr(config, "max_position_embeddings", None) or math.inf
+    if prompt_tokens >= context:
+        raise ChatError(
+            f"the prompt has {prompt_tokens:,} tokens, and the context of {name} is {context:,} "
+            "with the answer: shorten the prompt"
+        )
+    return context - prompt_tokens
+
+
+def _drafting(
+    model: Any, tokenizer: Any, draft_name: str | None, prompt_lookup: bool
+) -> dict[str, Any]:
+    """The arguments that make `generate` speculate."""
+    if draft_name is None and not prompt_lookup:
+        return {}
+    draft = None if draft_name is None else load_model(draft_name)
+    for own in (model, draft):
+        if own is not None and own._is_stateful:
+            raise ChatError(f"{own.name_or_path} has recurrent state, so it cannot speculate")
+    if draft is None:
+        return {"prompt_lookup_num_tokens": _LOOKUP_TOKENS}
+    if draft.config.get_text_config().vocab_size == model.config.get_text_config().vocab_size:
+        return {"assistant_model": draft}
+    theirs = _load_tokenizer(draft.name_or_path)
+    return {"assistant_model": draft, "tokenizer": tokenizer, "assistant_tokenizer": theirs}
+
+
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     try:
@@ -94,45 +146,3 @@ def _loading(name: str) -> Iterator[None]:
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ChatError(f"cannot load the model {name!r}: {cause}") from error
-
-
-class _Watcher(TextStreamer):
-    """Shows the prefill's progress, layer by layer, and times the first token."""
-
-    def __init__(
-        self, model: Any, tokenizer: Any, attachment: Attachment | None, length: int, stream: bool
-    ) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.ttft_s = 0.0
-        self._attachment, self._length, self._stream = attachment, length, stream
-        layers = [
-            m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)
-        ]
-        self._hooks = [layer.register_forward_hook(self._layer_done) for layer in layers]
-        self._bar = tqdm(
-            desc="Reading the prompt",
-            bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-            delay=_LONG_PREFILL,
-            leave=False,
-        )
-        self._started = time.perf_counter()
-
-    def put(self, value: torch.Tensor) -> None:
-        if not self.next_tokens_are_prompt and not self.ttft_s:
-            self.ttft_s = time.perf_counter() - self._started
-            self.end_prefill()
-        super().put(value)  # type: ignore[no-untyped-call]
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if self._stream:
-            super().on_finalized_text(text, stream_end)
-
-    def end_prefill(self) -> None:
-        self._bar.close()
-        for hook in self._hooks:
-            hook.remove()
-
-    def _layer_done(self, _: object, __: object, output: Any) -> None:
-        reuse = self._attachment and self._attachment.last
-        self._bar.total = (self._length - (reuse.cached_tokens if reuse else 0)) * len(self._hooks)
-        self._bar.update((output[0] if isinstance(output, tuple) else output).shape[-2])

@@ -51,7 +51,8 @@ class Identity:
             "engine": f"transformers {transformers.__version__}",
             "attention": attention[0] if len(set(attention)) == 1 else attention,
             "adapter": _active_adapters(self._model),
-            "autocast": {device: _autocast(device) for device in devices},
+            "device": ", ".join(devices),
+            "autocast": ", ".join(filter(None, map(_autocast, devices))) or None,
             "training": self._model.training,
             "model_config": digest(_plain(list(configs.values()))).hex(),
             "modules": digest(modules).hex(),
@@ -64,10 +65,10 @@ def name_of(model: nn.Module) -> str | None:
     return str(getattr(model, "name_or_path", None) or "") or None
 
 
-def _active_adapters(model: nn.Module) -> list[str]:
+def _active_adapters(model: nn.Module) -> str | None:
     """Those of the first layer that PEFT has adapted. All else about them is in `_describe`."""
     layer: Any = next((m for m in model.modules() if "_active_adapter" in vars(m)), None)
-    return list(layer.active_adapters) if layer is not None and not layer.disable_adapters else []
+    return None if layer is None or layer.disable_adapters else ", ".join(layer.active_adapters)
 
 
 def _describe(
@@ -158,4 +159,4 @@ def _plain(value: Any) -> object:
 
 def _autocast(device: str) -> str | None:
     on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return str(torch.get_autocast_dtype(device)) if on else None
+    return f"{torch.get_autocast_dtype(device)} on {device}" if on else None

@@ -1,5 +1,8 @@
 """What speculative decoding proposed and accepted, worked out from the target's forward passes."""
 
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
 from kvkeep.engines.transformers.prompts import Inputs, cache_of
 from kvkeep.metrics.events import Decode
 
@@ -14,6 +17,12 @@ class Speculation:
         self._prompt_tokens = prompt_tokens
         self._passes = self._steps = self._proposed = 0
         self._cache_id = 0
+
+    def watching(self, model: nn.Module) -> RemovableHandle:
+        """Counts every pass, for a model that serves one call alone."""
+        return model.register_forward_pre_hook(
+            lambda _, __, inputs: self.count(inputs), with_kwargs=True
+        )
 
     def count(self, inputs: Inputs) -> None:
         """Takes the arguments of a pass as Transformers gave them, before any is cut."""
