@@ -1,0 +1,54 @@
+"""Entries that leave memory encrypted and authenticated, with AES-256-GCM."""
+
+import hmac
+import secrets
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from kvkeep.arrays import Bytes, Mask
+from kvkeep.tiers import files
+from kvkeep.tiers.entry import Entry
+from kvkeep.tiers.scratch import scratch
+from kvkeep.tiers.seal import Seal, Sealed
+
+_SALT_BYTES, _TAG_BYTES = 32, 16
+_NONCE = bytes(12)  # each entry has a key of its own: random nonces would limit a fleet to 2**32
+
+
+class Encryption(Seal):
+    """One tag covers an entry's data and its label, so damage costs the whole entry."""
+
+    flags = files.ENCRYPTED
+
+    def __init__(self, key: str) -> None:
+        self._key = hmac.digest(b"kvkeep", key.encode(errors="surrogateescape"), "sha256")
+        self.identity = hmac.digest(self._key, b"identity", "sha256")
+
+    def prepare(self, entry: Entry, data: Bytes) -> Callable[[], Sealed]:
+        return partial(self._encrypt, entry, data)  # later, into the writing thread's own buffer
+
+    def open(self, entry: Entry, data: Bytes, proof: bytes) -> Mask:
+        decryptor = self._cipher(proof[:_SALT_BYTES]).decryptor()
+        decryptor.authenticate_additional_data(entry.label())
+        decryptor.update_into(data.data, data.data)
+        try:
+            decryptor.finalize_with_tag(proof[_SALT_BYTES:][:_TAG_BYTES])
+        except InvalidTag:
+            return np.zeros(entry.blocks, bool)
+        return np.ones(entry.blocks, bool)
+
+    def _encrypt(self, entry: Entry, data: Bytes) -> Sealed:
+        salt, hidden = secrets.token_bytes(_SALT_BYTES), scratch("ciphertext", len(data))
+        encryptor = self._cipher(salt).encryptor()
+        encryptor.authenticate_additional_data(entry.label())
+        encryptor.update_into(data.data, hidden.data)
+        encryptor.finalize()
+        return hidden, files.encode_trailer(entry, self.flags, salt + encryptor.tag)
+
+    def _cipher(self, salt: bytes) -> Cipher[modes.GCM]:
+        key = hmac.digest(self._key, b"entry" + salt, "sha256")
+        return Cipher(algorithms.AES(key), modes.GCM(_NONCE))

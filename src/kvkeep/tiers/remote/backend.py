@@ -1,0 +1,89 @@
+"""What a kind of storage must offer: small notes, and entries that never change."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from typing import NamedTuple
+
+from kvkeep.arrays import Bytes
+from kvkeep.tiers.remote.address import Address
+
+# By scheme: the module, the class, and the extra that brings its client.
+_BACKENDS = {
+    **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), ("valkey", "Valkey", "redis")),
+    **dict.fromkeys(("s3", "gs", "az"), ("bucket", "Bucket", "s3")),
+    "file": ("shared_folder", "SharedFolder", ""),
+}
+
+
+class RefusedError(OSError):
+    """The remote is there, and says no: waiting will not help."""
+
+
+class Listed(NamedTuple):
+    name: str
+    size: int = 0
+    used: float = 0.0
+
+
+class Backend(ABC):
+    """Names look like relative paths. Calls block, come from many threads, and raise OSError.
+
+    No error's text holds a secret.
+    """
+
+    batch = 1
+    """How many names one call of `get`, `put` or `keep` serves in one round trip."""
+    streams = 32
+    """How many entries to read at once."""
+    budget: int | None = None
+    """The bytes that clients must trim it to, if it frees no space by itself."""
+
+    @abstractmethod
+    def __init__(self, address: Address, timeout: float) -> None:
+        """Does no I/O. Raises ValueError for an address that cannot be right."""
+
+    @abstractmethod
+    def connect(self) -> None:
+        """Returns once the remote has answered. It is called again after any fault."""
+
+    @abstractmethod
+    def get(self, names: Sequence[str]) -> list[bytes | None]: ...
+
+    @abstractmethod
+    def put(self, notes: Sequence[tuple[str, bytes]]) -> list[None]: ...
+
+    @abstractmethod
+    def read(self, name: str, data: Bytes, trailer: Bytes) -> bool:
+        """Fills both buffers. False if the entry is missing, in whole or part, or is not as long."""
+
+    @abstractmethod
+    def write(self, name: str, data: Bytes, trailer: Bytes) -> None: ...
+
+    @abstractmethod
+    def keep(self, items: Sequence[Listed]) -> list[bool]:
+        """Marks notes (of size 0) and entries' data as used, and says which entries still exist."""
+
+    @abstractmethod
+    def scan(self, folder: str) -> Iterator[list[Listed]]:
+        """Everything under `folder`, a page at a time."""
+
+    @abstractmethod
+    def delete(self, names: Sequence[str]) -> None:
+        """Takes names from `scan`."""
+
+    def close(self) -> None:  # noqa: B027 - most hold nothing
+        pass
+
+
+def backend_for(address: Address, timeout: float) -> Backend:
+    if address.scheme not in _BACKENDS:
+        raise ValueError(f"the URL must begin with one of {', '.join(_BACKENDS)}, and then ://")
+    module, name, extra = _BACKENDS[address.scheme]
+    try:
+        backend: Backend = getattr(import_module(f"{__package__}.{module}"), name)(address, timeout)
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"{address.scheme}:// needs {error.name}: pip install 'kvkeep[{extra}]'"
+        ) from None
+    return backend

@@ -1,0 +1,135 @@
+"""The way to a remote: a deadline for every call, and no calls while it is down."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from kvkeep.faults import Faults
+from kvkeep.tiers.remote.address import Address
+from kvkeep.tiers.remote.backend import RefusedError, backend_for
+from kvkeep.workers import Workers
+
+log = logging.getLogger("kvkeep")
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_CALLS_AT_ONCE = 48  # a lookup of 32k tokens in an object store is one wave of requests
+_SHORTEST_REST, _LONGEST_REST = 0.25, 8.0  # seconds
+_RETRY_EVERY = 0.5
+_STEADY = 30.0  # seconds without a fault, after which earlier ones are forgiven
+
+
+class Link:
+    """A fault opens the circuit. Only a thread of its own then waits for the remote."""
+
+    def __init__(self, url: str, faults: Faults) -> None:
+        """Raises ValueError if the remote refuses. One that does not answer may yet come up."""
+        self.address, self._faults = Address(url), faults
+        self.timeout = self.address.seconds("timeout", "2s")
+        self.backend = backend_for(self.address, self.timeout)
+        self.up, self.round_trips = True, 0
+        self._rest, self._up_since = _SHORTEST_REST, -_STEADY
+        self._changing, self._closed = threading.Lock(), threading.Event()
+        self._watcher = Workers("reconnect", 1)
+        # Apart, so that no lookup queues behind the upkeep of a long chain.
+        self._callers, self._chores = Workers("ask", _CALLS_AT_ONCE), Workers("upkeep", 16)
+        try:
+            self._callers.submit(self.backend.connect).result(self.timeout)
+        except RefusedError as error:
+            self.close()
+            raise ValueError(f"{self.address}: {error}") from None
+        except OSError as error:
+            self.fail(error)
+
+    def call(self, task: Callable[..., R], *args: object) -> R:
+        """Runs one of the back end's methods on this thread. Its fault is reported, and raised."""
+        if not self.up:
+            raise ConnectionError(f"{self.address} is down")
+        try:
+            return task(*args)
+        except RefusedError as error:  # if it is full or read-only, reads still work
+            self._faults.report(f"{self.address} refuses a request", error)
+            raise
+        except OSError as error:
+            self.fail(error)
+            raise
+
+    def ask(
+        self, task: Callable[[Sequence[T]], list[R]], items: Sequence[T], deadline: float
+    ) -> list[R]:
+        """One round trip for all `items`, for a request that waits. Raises OSError."""
+        self.round_trips += 1
+        calls = self._spread(self._callers, task, items)
+        if wait(calls, deadline - time.monotonic()).not_done:
+            self._give_up(calls)
+        return [result for call in calls for result in call.result()]
+
+    def tend(self, task: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+        """The same for work that nobody waits for, which may take as long as it makes progress."""
+        calls = self._spread(self._chores, task, items)
+        self.wait(calls, self.timeout)
+        return [result for call in calls for result in call.result()]
+
+    def do(self, task: Callable[..., R], *args: object, patience: float) -> R:
+        """One call, on another thread, since a hung file system would keep this one for ever."""
+        call = self._chores.submit(self.call, task, *args)
+        self.wait([call], patience)
+        return call.result()
+
+    def wait(self, calls: Sequence[Future[Any]], patience: float) -> None:
+        """Raises TimeoutError if none of the calls ends for `patience` seconds."""
+        pending = set(calls)
+        while pending:
+            done, pending = wait(pending, patience, FIRST_COMPLETED)
+            if not done:
+                self._give_up(calls)
+
+    def fail(self, cause: OSError) -> None:
+        with self._changing:
+            if not self.up:
+                return
+            self.up = False
+        # A remote that answers a greeting but not the real work is tried ever less often.
+        relapsed = time.monotonic() - self._up_since < _STEADY
+        self._rest = min(2 * self._rest, _LONGEST_REST) if relapsed else _SHORTEST_REST
+        self._faults.report(
+            f"serving without {self.address} until it answers again", str(cause) or "timed out"
+        )
+        self._watcher.submit(self._reconnect)
+
+    def close(self) -> None:
+        self.up = False
+        self._closed.set()
+        for workers in (self._watcher, self._callers, self._chores):
+            workers.stop(timeout=0)
+        self.backend.close()
+
+    def _spread(
+        self, workers: Workers, task: Callable[[Sequence[T]], list[R]], items: Sequence[T]
+    ) -> list[Future[list[R]]]:
+        step = self.backend.batch
+        batches = (items[start : start + step] for start in range(0, len(items), step))
+        return [workers.submit(self.call, task, batch) for batch in batches]
+
+    def _give_up(self, calls: Sequence[Future[Any]]) -> None:
+        for call in calls:
+            call.cancel()
+        error = TimeoutError(f"no answer within {self.timeout:g} s")
+        self.fail(error)
+        raise error
+
+    def _reconnect(self) -> None:
+        pause = self._rest
+        while not self._closed.wait(pause):
+            pause, started = _RETRY_EVERY, time.monotonic()
+            with suppress(OSError):
+                self.backend.connect()
+                if (now := time.monotonic()) - started < self.timeout:
+                    self.up, self._up_since = not self._closed.is_set(), now
+                    log.info("kvkeep: %s answers again", self.address)
+                    return

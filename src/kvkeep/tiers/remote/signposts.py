@@ -1,0 +1,58 @@
+"""Signposts: small notes, named by a block's key, that list the entries around that block.
+
+Blocks are too many to give each an object, and entries begin wherever a save did. So a signpost
+stands at both ends of every uploaded run of blocks, and at every anchor: one key in 64, chosen by
+its value, which writer and reader therefore agree on. Each lists the entries from the anchor
+before it to the anchor after it.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import xxhash
+
+from kvkeep.arrays import Keys, Mask, stretches
+from kvkeep.tiers.entry import Entry, Slot
+
+_SPACING = 64
+_RECORD = struct.Struct("<QH")  # the entry's id, and the length of its label
+_CHECKSUM_BYTES = 8
+
+
+def anchors(keys: Keys) -> Mask:
+    chosen: Mask = keys[:, 1] % _SPACING == 0
+    return chosen
+
+
+def places(keys: Keys, uploaded: Mask) -> Iterator[tuple[int, slice]]:
+    """The blocks that get a signpost after an upload, each with the blocks that it tells of."""
+    posted = anchors(keys) & uploaded
+    for run in stretches(uploaded):
+        posted[[run[0], run[-1]]] = True
+    edges = np.concatenate(([-1], np.flatnonzero(anchors(keys)), [len(keys)]))
+    for block in np.flatnonzero(posted).tolist():
+        before, after = edges[edges < block][-1], edges[edges > block][0]
+        yield block, slice(max(before, 0), after)
+
+
+def encode(slots: Iterable[Slot]) -> bytes:
+    labels = ((slot.id, slot.entry.label()) for slot in slots)
+    body = b"".join(_RECORD.pack(id_, len(label)) + label for id_, label in labels)
+    return xxhash.xxh3_64_digest(body) + body
+
+
+def decode(note: bytes, known: set[int]) -> list[Slot]:
+    """The entries whose ids are not yet `known`. A damaged signpost lists none."""
+    body, start, slots = note[_CHECKSUM_BYTES:], 0, []
+    if xxhash.xxh3_64_digest(body) != note[:_CHECKSUM_BYTES]:
+        return []
+    try:
+        while start < len(body):
+            id_, length = _RECORD.unpack_from(body, start)
+            start += _RECORD.size + length
+            if id_ not in known:
+                slots.append(Slot(id_, 0, Entry.from_label(body[start - length : start])))
+    except (struct.error, ValueError):
+        return []
+    return slots

@@ -1,0 +1,182 @@
+"""The remote tier. Here a remote's fault turns into a miss."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from kvkeep.arrays import KEY_BYTES, Bytes, Keys, Mask
+from kvkeep.faults import Faults
+from kvkeep.tiers.entry import Entry, Slot
+from kvkeep.tiers.files import TRAILER_BYTES
+from kvkeep.tiers.remote import names, signposts
+from kvkeep.tiers.remote.backend import Listed
+from kvkeep.tiers.remote.budget import Budget
+from kvkeep.tiers.remote.link import Link
+from kvkeep.tiers.remote.names import Shelf
+from kvkeep.tiers.remote.recent import Recent
+from kvkeep.tiers.remote.search import Search, rounds
+from kvkeep.tiers.scratch import scratch
+from kvkeep.tiers.seal import Seal
+
+_PAGE_SECONDS = 30.0  # for a page of a listing, or its deletion
+_DELETED_AT_ONCE = 1000
+
+
+class RemoteTier:
+    """An entry gets a random id, and is found only once signposts list it."""
+
+    name = "remote"
+
+    def __init__(self, url: str, seal: Seal, faults: Faults) -> None:
+        """Raises ValueError for a URL or a password that is wrong."""
+        self.link, self._seal, self._faults = Link(url, faults), seal, faults
+        self._backend = self.link.backend
+        self._budget = Budget(self._backend.budget) if self._backend.budget else None
+        self._seen: Recent[bytes, Slot] = Recent(60)  # by the key of each block
+        self._kept: Recent[str, bool] = Recent(60)
+        self._lost: Recent[int, bool] = Recent(3600)
+
+    def find(self, searches: Sequence[Search], *, recall: bool = False) -> bool:
+        """Says whether the remote answered. To `recall` is to trust what was seen a moment ago."""
+        if not self.link.up:
+            return False
+        deadline, known = time.monotonic() + self.link.timeout, set[int]()
+        for search in searches if recall else ():
+            seen = filter(None, self._seen.get(_each(search.keys[search.sought])))
+            self._learn(search, list({slot.id: slot for slot in seen}.values()), known)
+        with suppress(OSError):
+            for probes in rounds(searches, batched=self._backend.batch > 1):
+                self._probe(probes, known, deadline)
+            return True
+        return False
+
+    def unseen(self, keys: Keys) -> set[bytes]:
+        """The keys that are not known to be on the remote."""
+        each = _each(keys)
+        return {key for key, slot in zip(each, self._seen.get(each), strict=True) if not slot}
+
+    def read(self, shelf: Shelf, slot: Slot, data: Bytes) -> bytes | None:
+        """Fills `data`, which is not to be trusted until `verify` has seen the result."""
+        trailer = scratch("trailer", TRAILER_BYTES)
+        try:
+            if self.link.call(self._backend.read, shelf.entry(slot), data, trailer):
+                return self._seal.proof(slot.entry, trailer.tobytes())
+            self._lost.add({slot.id: True})  # evicted, which is no fault
+        except ValueError as error:
+            self._report_damaged(slot, error)
+        except OSError:
+            pass  # the link has reported it
+        return None
+
+    def verify(self, slot: Slot, data: Bytes, proof: bytes) -> Mask:
+        sound = self._seal.open(slot.entry, data, proof)
+        if not sound.all():
+            self._report_damaged(slot, "a checksum differs")
+        return sound
+
+    def keep(self, search: Search) -> None:
+        """Marks what was found as used, and forgets what is gone after all. Raises OSError."""
+        slots = {search.shelf.entry(hit.slot): hit.slot for hit in search.hits}
+        items = [Listed(name, slot.entry.size) for name, slot in slots.items()]
+        items += map(Listed, search.signposts)
+        lately = self._kept.get(item.name for item in items)
+        items = [item for item, kept in zip(items, lately, strict=True) if not kept]
+        kept = dict(zip(items, self.link.tend(self._backend.keep, items), strict=True))
+        self._kept.add({item.name: True for item in items if kept[item]})
+        gone = {slots[item.name].id for item in items if item.size and not kept[item]}
+        self._lost.add(dict.fromkeys(gone, True))
+        search.forget(gone)
+
+    def write(self, shelf: Shelf, entry: Entry, data: Bytes) -> Slot:
+        """Raises OSError."""
+        slot = Slot(secrets.randbits(64), 0, entry)
+        stored, trailer = self._seal.prepare(entry, data)()
+        name = shelf.entry(slot)
+        self.link.call(self._backend.write, name, stored, np.frombuffer(trailer, np.uint8))
+        return slot
+
+    def publish(self, search: Search, written: Sequence[Slot]) -> None:
+        """Puts up signposts to entries that the search did not find. Raises OSError."""
+        before = search.found.copy()
+        self._learn(search, written, set())
+        notes = {}
+        for block, near in signposts.places(search.keys, search.found & ~before):
+            [name] = search.shelf.signposts(search.keys[block : block + 1])
+            hits = (h for h in search.hits if h.at < near.stop and h.at + h.length > near.start)
+            notes[name] = signposts.encode({hit.slot.id: hit.slot for hit in hits}.values())
+        self.link.tend(self._backend.put, list(notes.items()))
+        self._kept.add(dict.fromkeys([*notes, *map(search.shelf.entry, written)], True))
+
+    def over_budget(self, written: Sequence[Slot]) -> bool:
+        """Counts uploads, and says when it is time to `sweep`."""
+        size = sum(slot.entry.size + TRAILER_BYTES for slot in written)
+        return bool(self._budget and self._budget.spend(size))
+
+    def sweep(self) -> None:
+        with suppress(OSError):
+            if self._budget:
+                stored = (i for i in self._scan(names.ROOT) if names.selects(i.name, None, None))
+                self._delete(self._budget.excess(stored))
+
+    def clear(
+        self, folder: str, namespaces: Collection[bytes] | None, tenant: bytes | None
+    ) -> None:
+        """Raises OSError: whoever asks for entries to go must learn if they stay."""
+        try:
+            stored = (item.name for item in self._scan(folder))
+            self._delete([name for name in stored if names.selects(name, namespaces, tenant)])
+        except OSError as error:
+            raise OSError(f"entries remain on {self.link.address}: {error}") from None
+
+    def close(self) -> None:
+        self.link.close()
+
+    def _probe(self, probes: dict[Search, Mask], known: set[int], deadline: float) -> None:
+        asked = {}
+        for search, blocks in probes.items():
+            asked[search] = search.shelf.signposts(search.keys[blocks & ~search.asked])
+            search.asked |= blocks
+        if everything := list(itertools.chain(*asked.values())):
+            notes = iter(self.link.ask(self._backend.get, everything, deadline))
+            for search, own in asked.items():
+                for name, note in zip(own, notes, strict=False):
+                    if note:
+                        search.signposts.append(name)
+                        self._learn(search, signposts.decode(note, known), known)
+
+    def _learn(self, search: Search, slots: Sequence[Slot], known: set[int]) -> None:
+        known.update(slot.id for slot in slots)
+        seen: dict[bytes, Slot] = {}
+        for slot, lost in zip(slots, self._lost.get(slot.id for slot in slots), strict=True):
+            if not lost:
+                search.learn(slot)
+                seen |= dict.fromkeys(_each(slot.entry.keys), slot)
+        self._seen.add(seen)
+
+    def _scan(self, folder: str) -> Iterator[Listed]:
+        pages = self._backend.scan(folder)
+        while (page := self.link.do(next, pages, None, patience=_PAGE_SECONDS)) is not None:
+            yield from page
+
+    def _delete(self, victims: list[str]) -> None:
+        victims.sort(key=lambda name: not name.endswith(".post"))  # so that none leads nowhere
+        for start in range(0, len(victims), _DELETED_AT_ONCE):
+            batch = victims[start : start + _DELETED_AT_ONCE]
+            self.link.do(self._backend.delete, batch, patience=_PAGE_SECONDS)
+        if victims:
+            self._kept.clear()
+            self._seen.clear()
+
+    def _report_damaged(self, slot: Slot, cause: object) -> None:
+        self._lost.add({slot.id: True})
+        what = f"an entry on {self.link.address} is damaged, and will be recomputed"
+        self._faults.report(what, cause)
+
+
+def _each(keys: Keys | bytes) -> list[bytes]:
+    raw = bytes(keys) if isinstance(keys, bytes) else keys.tobytes()
+    return [raw[start : start + KEY_BYTES] for start in range(0, len(raw), KEY_BYTES)]

@@ -1,0 +1,37 @@
+"""What vouches for an entry's bytes outside memory: a checksum for each block, or encryption."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kvkeep.arrays import Bytes, Mask
+from kvkeep.tiers import files
+from kvkeep.tiers.entry import Entry
+
+Sealed = tuple[Bytes, bytes]
+"""The data to store, and the trailer."""
+
+
+class Seal:
+    flags = 0
+    identity: bytes | None = None
+    """Part of every namespace, so that stores with different keys never meet each other's KV."""
+
+    def prepare(self, entry: Entry, data: Bytes) -> Callable[[], Sealed]:
+        """Does what can be done ahead. The thread that writes calls the result."""
+        proof = b"".join(map(files.checksum, entry.rows(data)))
+        sealed = data, files.encode_trailer(entry, self.flags, proof)
+        return lambda: sealed
+
+    def open(self, entry: Entry, data: Bytes, proof: bytes) -> Mask:
+        """Turns stored data into KV in place, and says which blocks are sound."""
+        actual = np.frombuffer(b"".join(map(files.checksum, entry.rows(data))), "<u8")
+        sound: Mask = actual == np.frombuffer(proof, "<u8", entry.blocks)
+        return sound
+
+    def proof(self, entry: Entry, trailer: bytes) -> bytes:
+        """What `open` needs of the entry's trailer. Raises ValueError for any other trailer."""
+        stored, flags, proof = files.decode_trailer(trailer)
+        if stored != entry or flags != self.flags:
+            raise ValueError("the file holds another entry")
+        return proof
