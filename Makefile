@@ -10,7 +10,7 @@ demo: .venv/.ready
 test: .venv/.ready
 	$(BIN)/python -m pytest
 
-test-integration: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready
+test-integration: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready .envs/servers/.ready
 	$(BIN)/python -m pytest tests/integration
 
 lint: .venv/.ready
@@ -19,7 +19,7 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready
+bench: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready .envs/servers/.ready
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # Installs nothing: a GPU machine may have its own torch and no network.
@@ -38,6 +38,11 @@ gpu-check:
 test-integration: .envs/prometheus/.ready
 .envs/prometheus/.ready:
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge prometheus=2.34.0
+	touch $@
+
+# Valkey and SeaweedFS. This needs micromamba, or another conda as CONDA.
+.envs/servers/.ready: envs/servers.txt
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --file $<
 	touch $@
 
 # The engines and the peers, each with its own pins, apart from the development set.

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.envs import ROOT
@@ -57,20 +58,31 @@ class Process:
         self._child.wait()
 
 
+@dataclass
 class Server:
-    def __init__(
-        self, url: str, ports: list[int], processes: list[Process], flush: Callable[[], object]
-    ) -> None:
-        self.url, self.ports, self.processes, self.flush = url, ports, processes, flush
+    url: str
+    ports: list[int]
+    processes: list[Process]
+    flush: Callable[[], object]
+    ready: Callable[[], bool] = lambda: True
+    """Whether processes that have started are also serving."""
+
+    def with_options(self, options: str) -> str:
+        return f"{self.url}{'&' if '?' in self.url else '?'}{options}"
+
+    def wait(self) -> None:
+        wait_for(self.ready)
 
     def each(self, action: Callable[[Process], None]) -> None:
         for process in self.processes:
             action(process)
 
 
-def cli(port: int, *arguments: object) -> str:
+def cli(port: int, *arguments: object, commands: str = "") -> str:
     command = [BIN / "valkey-cli", "-h", HOST, "-p", port, *arguments]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        list(map(str, command)), input=commands, capture_output=True, text=True, check=False
+    )
     return done.stdout
 
 
@@ -92,16 +104,24 @@ def valkey_cluster() -> Iterator[Server]:
             options = ["--port", port, "--cluster-enabled", "yes", "--cluster-port", bus]
             processes.append(stack.enter_context(_valkey(port, options)))
         cli(ports[0], "--cluster", "create", *(f"{HOST}:{p}" for p in ports), "--cluster-yes")
-        wait_for(lambda: all("cluster_state:ok" in cli(p, "cluster", "info") for p in ports))
-        url = f"redis://{HOST}:{ports[0]}"
-        yield Server(url, ports, processes, lambda: [cli(port, "flushall") for port in ports])
+        server = Server(
+            f"redis://{HOST}:{ports[0]}",
+            ports,
+            processes,
+            flush=lambda: [cli(port, "flushall") for port in ports],
+            ready=lambda: all("cluster_state:ok" in cli(port, "cluster", "info") for port in ports),
+        )
+        server.wait()
+        yield server
 
 
 @contextmanager
 def seaweedfs() -> Iterator[Server]:
     import obstore  # noqa: PLC0415 - the peers' environments import this module too
 
-    parts = [f"{p}.port{kind}" for p in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    parts = [
+        f"{p}.port{kind}" for p in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
+    ]
     ports = dict(zip(parts, _free_ports(len(parts)), strict=True))
     endpoint = f"http://{HOST}:{ports['s3.port']}"
     keys = {"accessKey": AWS["AWS_ACCESS_KEY_ID"], "secretKey": AWS["AWS_SECRET_ACCESS_KEY"]}
@@ -111,13 +131,13 @@ def seaweedfs() -> Iterator[Server]:
         endpoint=endpoint,
         access_key_id=keys["accessKey"],
         secret_access_key=keys["secretKey"],
-        client_options={"allow_http": True, "timeout": "5s"},
+        client_options={"allow_http": True, "timeout": "30s"},
         retry_config={"max_retries": 0},
     )
 
     def ready() -> bool:
         with suppress(obstore.exceptions.BaseError, OSError):
-            bucket.put("ready", b"ready")  # an administrator's first write makes the bucket
+            bucket.put("ready", bytes(1 << 20))  # an administrator's first write makes the bucket
             return True
         return False
 
@@ -135,7 +155,10 @@ def seaweedfs() -> Iterator[Server]:
             *("-master.raftHashicorp", "-master.electionTimeout=1s", "-filer.maxMB=16"),
             *(f"-{name}={port}" for name, port in ports.items()),
         ]
-        with _running(Process(command, Path(folder), ready)) as process:
+        with ExitStack() as stack:
+            for port in ports.values():  # a killed server leaves these behind
+                stack.callback(_remove, f"seaweedfs-*-grpc-{port}.sock")
+            process = stack.enter_context(_running(Process(command, Path(folder), ready)))
             yield Server(f"s3://{BUCKET}?endpoint={endpoint}", [ports["s3.port"]], [process], flush)
 
 
@@ -193,9 +216,11 @@ def _valkey(port: int, options: list[object]) -> Iterator[Process]:
 
     bounded = ["--maxmemory", "3gb", "--maxmemory-policy", "volatile-lru"]
     command = [BIN / "valkey-server", "--bind", HOST, "--save", "", *bounded, *options]
-    with tempfile.TemporaryDirectory() as folder:
-        with _running(Process(command, Path(folder), listening)) as process:
-            yield process
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _running(Process(command, Path(folder), listening)) as process,
+    ):
+        yield process
 
 
 @contextmanager
@@ -205,6 +230,11 @@ def _running(process: Process) -> Iterator[Process]:
         yield process
     finally:
         process.kill()
+
+
+def _remove(pattern: str) -> None:
+    for path in Path("/tmp").glob(pattern):
+        path.unlink()
 
 
 def _free_ports(count: int) -> list[int]:

@@ -1,24 +1,23 @@
 """A look at a store from outside: what the commands are built on."""
 
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import NamedTuple, Self
 
+from kvkeep.cache.clearing import clear
 from kvkeep.cache.diagnosis import diagnose
 from kvkeep.cache.namespaces import Namespaces
 from kvkeep.cache.runtime import Runtime
-from kvkeep.identity.chain import Chain, Salt, tenant_of
 from kvkeep.layout.groups import Kind, longest_hit
+from kvkeep.identity.chain import Chain, Salt
 from kvkeep.metrics.events import Miss
 from kvkeep.metrics.series import UNNAMED
 from kvkeep.metrics.snapshot import Snapshot, Usage
 from kvkeep.settings import Settings
 from kvkeep.tiers.check import Findings, check
 from kvkeep.tiers.database import DamagedDatabaseError
-from kvkeep.tiers.entry import Selection
 from kvkeep.tiers.journal import Request
 
 
@@ -38,7 +37,10 @@ class Inspection:
     def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:  # noqa: A002
         settings = replace(Settings.resolve(dir=dir), memory=None, disk=None, disable=False)
         self.dir = settings.dir
-        self._runtime = Runtime(settings, visiting=True)
+        self._settings, self._runtime = (
+            settings,
+            Runtime(replace(settings, remote=None), visiting=True),
+        )
 
     def snapshot(self) -> Snapshot:
         known, usage = self._runtime.journal.models(), []
@@ -79,12 +81,8 @@ class Inspection:
         self, model: str | None = None, salt: Salt = None, unused_for: float | None = None
     ) -> dict[str, int]:
         """Removes the entries that meet every condition given. Returns the bytes freed by tier."""
-        namespaces = None
-        if model is not None:
-            namespaces = [id_ for own in self._identities(model) for id_ in own.ids]
-        tenant = None if salt is None else tenant_of(salt)
-        before = None if unused_for is None else max(time.time_ns() - int(unused_for * 1e9), 0)
-        return self._runtime.clear(Selection(namespaces, tenant, before))
+        with closing(Runtime(self._settings, visiting=True)) as with_the_remote:
+            return clear(with_the_remote, model, salt, unused_for)
 
     def without_tenants(self) -> list[str]:
         """The models with entries that no salt selects."""

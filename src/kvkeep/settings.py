@@ -4,7 +4,7 @@ import difflib
 import os
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import humanfriendly
 import platformdirs
 
 _SMALLEST_BUDGET = 4096
+_SHORTEST_KEY = 32
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Settings:
     memory: int | None = None
     """Bytes. None leaves the budget to the tier, and 0 turns the tier off."""
     disk: int | None = None
+    remote: str | None = field(default=None, repr=False)
+    """A URL, which may hold a password."""
+    key: str | None = field(default=None, repr=False)
     disable: bool = False
 
     @classmethod
@@ -83,8 +87,19 @@ def _switch(value: object) -> bool:
         raise ValueError(f"{value!r} is neither on nor off: write 1 or 0") from None
 
 
-def _remote(_: object) -> None:
-    raise ValueError("this version of kvkeep has no remote tiers: remove the setting")
+def _remote(value: object) -> str | None:
+    if not isinstance(value, str):
+        raise ValueError(f"a URL must be a string, not {type(value).__name__}")
+    return value.strip() or None
+
+
+def _key(value: object) -> str:
+    if not isinstance(value, str) or len(value.strip()) < _SHORTEST_KEY:
+        raise ValueError(
+            f"a key is text of at least {_SHORTEST_KEY} random characters: "
+            "make one with `openssl rand -hex 32`"
+        )
+    return value.strip()
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
@@ -92,5 +107,6 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "memory": _size,
     "disk": _size,
     "remote": _remote,
+    "key": _key,
     "disable": _switch,
 }

@@ -9,12 +9,13 @@ from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING, Any, Self
 
 from kvkeep.cache.cache import Cache
+from kvkeep.cache.clearing import clear
 from kvkeep.cache.runtime import Runtime
+from kvkeep.identity.chain import Salt
 from kvkeep.identity.model import Model
 from kvkeep.layout.groups import Kind, Layout
 from kvkeep.metrics.events import Event
 from kvkeep.settings import Settings
-from kvkeep.tiers.entry import Selection
 
 if TYPE_CHECKING:
     from kvkeep.cache.bound import BoundCache
@@ -28,6 +29,7 @@ class Store:
 
     Budgets are bytes or text such as "2GiB", and 0 turns a tier off. What is not given comes from
     `KVKEEP_*` variables, then from the settings file, then from what the machine has.
+    `remote` is the URL of storage that machines share, and `key` encrypts what leaves memory.
     """
 
     def __init__(
@@ -36,8 +38,9 @@ class Store:
         memory: int | str | None = None,
         disk: int | str | None = None,
         remote: str | None = None,
+        key: str | None = None,
     ) -> None:
-        self.settings = Settings.resolve(dir=dir, memory=memory, disk=disk, remote=remote)
+        self.settings = Settings.resolve(dir=dir, memory=memory, disk=disk, remote=remote, key=key)
         self.closed = False
         # By process id, because neither threads nor locks survive a fork.
         self._runtimes: dict[int, tuple[Runtime, Callable[[], object]]] = {}
@@ -79,9 +82,12 @@ class Store:
         """Waits for accepted saves, and returns how many were dropped since the last flush."""
         return 0 if self.closed else self._runtime().flush()
 
-    def clear(self) -> None:
-        """Removes every entry, for all processes. Other files in the folder stay."""
-        self._runtime().clear(Selection())
+    def clear(self, model: str | None = None, salt: Salt = None) -> None:
+        """Removes every entry, or those of a model's name or a tenant's salt, from every tier.
+
+        Other files in the folder stay. Raises OSError if the remote could not be cleared.
+        """
+        clear(self._runtime(), model, salt)
 
     def close(self) -> None:
         """Finishes pending saves. It also happens at exit."""

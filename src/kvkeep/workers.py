@@ -17,7 +17,7 @@ _URGENT, _NORMAL, _STOP = range(3)
 
 class Workers:
     def __init__(self, name: str, count: int) -> None:
-        self.count = count
+        self.count, self.finished = count, 0
         self._order = itertools.count()
         self._queue: queue.PriorityQueue[tuple[int, int, Any]] = queue.PriorityQueue()
         # All start now: from Python 3.12 on, no thread can start during exit.
@@ -48,6 +48,7 @@ class Workers:
     def _serve(self) -> None:
         while work := self._queue.get()[2]:
             fulfil(*work)
+            self.finished += 1
             del work  # or an idle thread would keep the task's tensors alive
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvkeep import Kind, Model
-from kvkeep.cache import read_through
+from kvkeep.cache import sources
 from kvkeep.cache.job import NO_BLOCK
 from kvkeep.inspection import Inspection
 from kvkeep.metrics.events import Reason
@@ -91,7 +91,7 @@ def test_damaged(store, engine, last_miss, folder):
 
 def test_too_slow(store, engine, last_miss, monkeypatch):
     resume = threading.Event()
-    monkeypatch.setattr(read_through, "_DEADLINE", 0.05)
+    monkeypatch.setattr(sources, "_DISK_PATIENCE", 0.05)
     monkeypatch.setattr(os, "preadv", lambda *args, real=os.preadv: resume.wait() and real(*args))
     engine.load(PROMPT)
     resume.set()

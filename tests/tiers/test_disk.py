@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from kvkeep import machine
-from kvkeep.cache import read_through, saving
+from kvkeep.cache import sources, saving
 from kvkeep.tiers import files
 from tests.engine import BLOCK_BYTES, Engine, entry_files, prompt, stored_bytes
 
@@ -113,7 +113,7 @@ def stall(monkeypatch):
 
 
 def test_a_stalled_read_is_a_miss_and_never_lands_later(open_store, engine, stall, monkeypatch):
-    monkeypatch.setattr(read_through, "_DEADLINE", 0.1)
+    monkeypatch.setattr(sources, "_DISK_PATIENCE", 0.1)
     store = open_store(disk=DISK)
     reader, resume = Engine(store), stall("preadv")
     assert reader.load(PROMPT) == 0

@@ -47,6 +47,10 @@ class BoundCache:
             chain, self._blocks(chain, blocks), prompt_tokens=token_count(tokens)
         )
 
+    def prefetch(self, tokens: Tokens, salt: Salt = None) -> Future[int]:
+        """Warms this machine for a prompt. Resolves to the leading tokens that it then has."""
+        return self._cache.prefetch(self._chain(tokens, salt))
+
     def _chain(self, tokens: Tokens, salt: Salt) -> Chain:
         return Chain.from_tokens(tokens, self._cache.block_tokens, salt=salt)
 

@@ -16,7 +16,9 @@ from kvkeep.identity.chain import Chain
 from kvkeep.identity.model import Model
 from kvkeep.layout.groups import Layout, longest_hit
 from kvkeep.metrics.events import Prefill
+from kvkeep.metrics.series import UNNAMED
 from kvkeep.tiers.entry import Selection
+from kvkeep.tiers.remote.names import Shelf
 
 
 class Cache:
@@ -31,25 +33,44 @@ class Cache:
         if not layout:
             raise ValueError("a layout needs at least one group")
         self.model, self.layout = model, tuple(layout)
-        self._runtime, self._own = runtime, Namespaces.of(model, layout)
+        self._runtime, self._own = runtime, Namespaces.of(model, layout, runtime().seal.identity)
         self.block_tokens = self._own.block_tokens
         """The block size to build chains with."""
         self._introduce()
 
-    def stored(self, chain: Chain) -> list[Mask]:
-        """For each group, which of its blocks some tier holds."""
-        return list(map(self._runtime().stored, self._own.keys(chain)))
+    def stored(self, chain: Chain, start: int = 0) -> list[Mask]:
+        """For each group, which of its blocks some tier holds.
+
+        It may wait for a remote, up to its timeout, for the blocks from the token `start` on.
+        """
+        runtime = self._runtime()
+        masks = list(map(runtime.stored, self._own.keys(chain)))
+        if runtime.remote and longest_hit(self.layout, masks, start) < chain.tokens:
+            searches = []
+            for lane, mask in zip(self._lanes(runtime, chain), masks, strict=True):
+                owned = np.arange(len(mask)) < start // lane.group.block_tokens
+                searches.append(lane.search(~(mask | owned)))
+            runtime.remote.find(searches)
+            masks = [mask | search.found for mask, search in zip(masks, searches, strict=True)]
+        return masks
+
+    def held(self, chain: Chain) -> dict[str, list[Mask]]:
+        """By the name of each local tier, and for each group, which blocks it holds."""
+        runtime, keys = self._runtime(), self._own.keys(chain)
+        return {
+            tier.name: list(map(tier.contains, keys)) for tier in (runtime.memory, runtime.disk)
+        }
 
     def lookup(self, chain: Chain, start: int = 0) -> int:
         """The leading tokens that a load would now restore, counting the engine's own `start`."""
-        return longest_hit(self.layout, self.stored(chain), start)
+        return longest_hit(self.layout, self.stored(chain, start), start)
 
     def save(
         self, chain: Chain, blocks: Sequence[Blocks | None], at: Place | None = None
     ) -> Future[int]:
         """Stores each group's addressed blocks. Resolves to the leading tokens that are stored."""
         runtime = self._runtime()
-        save = Save(runtime, self._lanes(runtime, chain, blocks), chain.tenant, at or Place.head())
+        save = Save(runtime, self._lanes(runtime, chain, blocks), at or Place.head())
         return runtime.saver.submit(save.run)
 
     def load(
@@ -76,6 +97,16 @@ class Cache:
             return length
 
         return runtime.loaders.submit(run)
+
+    def prefetch(self, chain: Chain) -> Future[int]:
+        """Brings the longest stored prefix into the fastest tier. Resolves to its length."""
+        runtime = self._runtime()
+        lanes = self._lanes(runtime, chain)
+        for lane in lanes:
+            lane.table[:] = np.arange(len(lane.table))
+        return runtime.loaders.submit(
+            Load(runtime, lanes, 0, leader=False).fetch, Place.head().stamp
+        )
 
     def resume(self, head: Chain) -> Place:
         """Marks `head` as used, and returns the place `at` which to save or load what follows it.
@@ -112,9 +143,13 @@ class Cache:
 
         runtime.saver.submit(record)  # ahead of the save that will store what was missing
 
-    def _lanes(self, runtime: Runtime, chain: Chain, blocks: Sequence[Blocks | None]) -> list[Lane]:
+    def _lanes(
+        self, runtime: Runtime, chain: Chain, blocks: Sequence[Blocks | None] | None = None
+    ) -> list[Lane]:
+        blocks = [None] * len(self.layout) if blocks is None else blocks
         if len(blocks) != len(self.layout):
             raise ValueError(f"{len(blocks)} block tables for {len(self.layout)} groups")
         for given in filter(None, blocks):
             runtime.serve(given.mover)
-        return list(map(Lane.of, self.layout, self._own.ids, self._own.keys(chain), blocks))
+        shelves = (Shelf(self.model.name or UNNAMED, id_, chain.tenant) for id_ in self._own.ids)
+        return list(map(Lane.of, self.layout, shelves, self._own.keys(chain), blocks))

@@ -12,6 +12,8 @@ from kvkeep.arrays import Ints, Keys, Mask, as_keys
 from kvkeep.identity.chain import Chain
 from kvkeep.layout.groups import Group
 from kvkeep.tiers.index import new_stamp
+from kvkeep.tiers.remote.names import Shelf
+from kvkeep.tiers.remote.search import Search
 from kvkeep.transfer.mover import Mover, Piece
 
 T = TypeVar("T")
@@ -52,18 +54,18 @@ class Lane:
     """One group's share of a job."""
 
     group: Group
-    namespace: bytes
+    shelf: Shelf
     keys: Keys
     table: Ints
     mover: Mover | None = None
     fence: object = None
 
     @classmethod
-    def of(cls, group: Group, namespace: bytes, keys: Keys, blocks: Blocks | None) -> "Lane":
+    def of(cls, group: Group, shelf: Shelf, keys: Keys, blocks: Blocks | None) -> "Lane":
         """Runs on the engine's thread, and checks all that a copy will take on trust."""
         table = np.full(len(keys), NO_BLOCK)
         if blocks is None:
-            return cls(group, namespace, keys, table)
+            return cls(group, shelf, keys, table)
         pages = blocks.mover.pages
         if pages.signature != group.signature:
             raise ValueError("these tensors have another layout than the cache was opened with")
@@ -73,7 +75,16 @@ class Lane:
                 f"block {outside[0]} does not exist: the layers have blocks 0 to {pages.blocks - 1}"
             )
         table[: len(given)] = given
-        return cls(group, namespace, keys, table, blocks.mover, blocks.mover.fence())
+        return cls(group, shelf, keys, table, blocks.mover, blocks.mover.fence())
+
+    @property
+    def namespace(self) -> bytes:
+        return self.shelf.namespace
+
+    def search(self, sought: Mask) -> Search:
+        reach = self.group.kind.reach
+        blocks = None if reach is None else -(-reach // self.group.block_tokens)
+        return Search(self.shelf, self.keys, self.group.block_bytes, sought, blocks)
 
     @property
     def addressed(self) -> Mask:
@@ -85,13 +96,12 @@ class Lane:
         self.mover.gather(pieces, self.fence)
 
     def scatter(self, pieces: Sequence[Piece]) -> None:
-        assert self.mover
-        self.mover.scatter(pieces, self.fence)
+        if self.mover:  # a prefetch has none
+            self.mover.scatter(pieces, self.fence)
 
     def batch_bytes(self, total: int, threads: int) -> int:
         """Large enough for the mover, and small enough to keep the threads busy."""
-        assert self.mover
-        return min(self.mover.batch_bytes, total // threads)
+        return min(self.mover.batch_bytes, total // threads) if self.mover else total
 
 
 def block_table(blocks: Any) -> Ints:

@@ -6,17 +6,19 @@ from concurrent.futures import Future, wait
 
 import numpy as np
 
-from kvkeep.arrays import Keys, Mask, stretches
+from kvkeep.arrays import Ints, Keys, Mask, stretches
 from kvkeep.cache.job import Lane, batched
-from kvkeep.cache.part import Part
+from kvkeep.cache.part import Part, parts_in
 from kvkeep.cache.read_through import read_through
 from kvkeep.cache.runtime import Runtime
+from kvkeep.cache.sources import Source
 from kvkeep.layout.groups import longest_hit
 from kvkeep.metrics.series import Counter
+from kvkeep.tiers.remote.tier import RemoteTier
 from kvkeep.tiers.tier import Tier
 from kvkeep.transfer.mover import Piece
 
-_TRIES = 2  # a block that was evicted from memory while it was copied may still be on disk
+_TRIES = 2  # in each tier, since another entry may hold a block whose first one is lost
 
 _Copies = list[tuple[list[Part], Future[bool]]]
 
@@ -31,10 +33,11 @@ class Load:
         self._runtime, self._lanes, self._start = runtime, lanes, start
         self._written = {lane: np.zeros(len(lane.keys), bool) for lane in lanes}
         self._valid = {lane: np.zeros(len(lane.keys), bool) for lane in lanes}
-        self._tries = {lane: lane.addressed * _TRIES for lane in lanes}
-        for lane in lanes:
-            self._tries[lane][: start // lane.group.block_tokens] = 0
-            targets = lane.table[self._tries[lane] > 0].tolist()
+        self._wanted = {lane: lane.addressed for lane in lanes}
+        self._tries: dict[tuple[str, Lane], Ints] = {}
+        for lane, wanted in self._wanted.items():
+            wanted[: start // lane.group.block_tokens] = False
+            targets = lane.table[wanted].tolist()
             if len(set(targets)) < len(targets):
                 raise ValueError("blocks names one block twice: a load needs a block for each")
         self._length = self._longest_hit(self._valid)
@@ -42,43 +45,65 @@ class Load:
     def run(self, stamp: int) -> int:
         """Returns the leading tokens that are valid in every group."""
         began = time.monotonic()
+        self.fetch(stamp)
+        self._record(time.monotonic() - began)
+        return self._length
+
+    def fetch(self, stamp: int) -> int:
+        """The same, without counting it as a hit."""
         # A failed block shortens the hit, and a shorter hit may need another window or snapshot.
         while any(plan := self._plan()):
-            in_memory, on_disk = plan
+            in_memory, *slower = plan
             copies = self._start_copies(in_memory)
             try:
-                self._read(on_disk, stamp)
+                for source, parts in zip(self._runtime.sources, slower, strict=False):
+                    self._read(source, parts, stamp)
             finally:
                 wait([copy for _, copy in copies])
             self._confirm(copies)
-            if all(self._valid[part.lane][part.span].all() for part in (*in_memory, *on_disk)):
+            if all(self._valid[part.lane][part.span].all() for parts in plan for part in parts):
                 break
         self._zero_the_rest()
         if self._length:
             self._runtime.touch(self._chain(), stamp)
-        self._record(time.monotonic() - began)
         return self._length
 
-    def _plan(self) -> tuple[list[Part], list[Part]]:
-        """Sets the longest length that still looks possible, and returns what it lacks."""
-        reachable = {lane: valid.copy() for lane, valid in self._valid.items()}
-        found = [self._find(tier, reachable) for tier in (self._runtime.memory, self._runtime.disk)]
+    def _plan(self) -> list[list[Part]]:
+        """Sets the longest length that still looks possible, and returns what it lacks, by tier."""
+        runtime, reachable = self._runtime, {lane: v.copy() for lane, v in self._valid.items()}
+        found = [self._find(tier, reachable) for tier in (runtime.memory, runtime.disk)]
+        if runtime.remote and self._longest_hit(reachable) < self._longest_hit(self._wanted):
+            found.append(self._search(runtime.remote, reachable))
         self._length = self._longest_hit(reachable)
         needed = {lane: lane.group.needed(self._length) for lane in self._lanes}
-        in_memory, on_disk = (
+        return [
             list(filter(None, (part.within(needed[part.lane]) for part in parts)))
             for parts in found
-        )
-        return in_memory, on_disk
+        ]
+
+    def _sought(self, tier: str, lane: Lane, known: Mask) -> Mask:
+        tries = self._tries.setdefault((tier, lane), self._wanted[lane] * _TRIES)
+        sought: Mask = ~known & (tries > 0)
+        return sought
 
     def _find(self, tier: Tier, reachable: dict[Lane, Mask]) -> list[Part]:
         parts = []
         for lane, known in reachable.items():
-            for sought in stretches(~known & (self._tries[lane] > 0)):
-                for slot, row, at, length in tier.locate(lane.keys[sought.start : sought.stop]):
-                    if slot.entry.block_bytes == lane.group.block_bytes:
-                        parts.append(Part(lane, slot, row, sought[at], sought[at] + length))
-                        known[parts[-1].span] = True
+            for part in parts_in(tier, lane, self._sought(tier.name, lane, known)):
+                parts.append(part)
+                known[part.span] = True
+        return parts
+
+    def _search(self, remote: RemoteTier, reachable: dict[Lane, Mask]) -> list[Part]:
+        searches = {ln: ln.search(self._sought(remote.name, ln, k)) for ln, k in reachable.items()}
+        remote.find(list(searches.values()), recall=True)
+        parts = []
+        for lane, search in searches.items():
+            for slot, row, at, length in search.hits:
+                whole = Part(lane, slot, row, at, at + length)
+                for sought in stretches(search.sought[whole.span]):
+                    parts.append(whole.within(range(at + sought.start, at + sought.stop)))
+            reachable[lane] |= search.found & search.sought
         return parts
 
     def _start_copies(self, parts: list[Part]) -> _Copies:
@@ -106,18 +131,19 @@ class Load:
             for part in parts:
                 self._written[part.lane][part.span] = True
                 self._valid[part.lane][part.span] = copied and part.slot.id in surviving
-                self._tries[part.lane][part.span] -= 1
+                self._tries[self._runtime.memory.name, part.lane][part.span] -= 1
                 if self._valid[part.lane][part.start]:
                     self._served.setdefault(self._runtime.memory.name, []).append(part)
 
-    def _read(self, parts: list[Part], stamp: int) -> None:
+    def _read(self, source: Source, parts: list[Part], stamp: int) -> None:
         if parts:
-            self._runtime.memory.touch(self._chain(), stamp)  # or promotion could evict its head
             for part in parts:
-                self._tries[part.lane][part.span] = 0
-            for part in filter(None, read_through(self._runtime, parts, stamp)):
+                self._tries[source.tier.name, part.lane][part.span] -= 1
+            for part in filter(
+                None, read_through(self._runtime, source, parts, self._chain(), stamp)
+            ):
                 self._written[part.lane][part.span] = self._valid[part.lane][part.span] = True
-                self._served.setdefault(self._runtime.disk.name, []).append(part)
+                self._served.setdefault(source.tier.name, []).append(part)
 
     def _zero_the_rest(self) -> None:
         """Stray NaNs poison attention, even in blocks that are masked out."""

@@ -21,15 +21,18 @@ class Namespaces:
     """What the ids were made from, for people to compare."""
 
     @classmethod
-    def of(cls, model: Model, layout: Layout) -> "Namespaces":
+    def of(cls, model: Model, layout: Layout, key: bytes = b"") -> "Namespaces":
+        """`key` stands for the store's encryption key, if it has one."""
         groups = [asdict(group) for group in layout]
         ids = (
-            model.namespace([groups, index], replicated=group.replicated)
+            model.namespace([groups, index, key], replicated=group.replicated)
             for index, group in enumerate(layout)
         )
         identity = {name: value for name, value in vars(model).items() if name != "config"}
         identity["dtype"] = ", ".join(sorted({group.dtype for group in layout}))
         identity["layout"] = digest(groups).hex()
+        if key:
+            identity["key"] = key[:4].hex()
         identity |= {f"config.{name}": _shown(value) for name, value in model.config.items()}
         return cls(tuple(layout), tuple(ids), identity)
 

@@ -1,10 +1,11 @@
 """The unit of a load: some blocks of one stored entry, and where they belong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kvkeep.arrays import Bytes
+from kvkeep.arrays import KEY_BYTES, Bytes, Mask, stretches
 from kvkeep.cache.job import Lane
-from kvkeep.tiers.entry import Slot
+from kvkeep.tiers.entry import Entry, Slot
+from kvkeep.tiers.tier import Tier
 from kvkeep.transfer.mover import Piece
 
 
@@ -29,6 +30,27 @@ class Part:
         start, stop = max(self.start, blocks.start), min(self.stop, blocks.stop)
         return Part(self.lane, self.slot, self.row + start - self.start, start, stop)
 
+    def rows(self, data: Bytes) -> Bytes:
+        return self.slot.entry.rows(data)[self.row : self.row + len(self)]
+
     def piece(self, data: Bytes) -> Piece:
-        rows = self.slot.entry.rows(data)[self.row : self.row + len(self)]
-        return Piece(self.lane.table[self.span], rows)
+        return Piece(self.lane.table[self.span], self.rows(data))
+
+    def entry(self) -> Entry:
+        """An entry of these blocks alone."""
+        whole = self.slot.entry
+        return replace(
+            whole,
+            parent=whole.key(self.row - 1) if self.row else whole.parent,
+            depth=whole.depth + self.row * self.lane.group.block_tokens,
+            keys=whole.keys[self.row * KEY_BYTES :][: len(self) * KEY_BYTES],
+        )
+
+
+def parts_in(tier: Tier, lane: Lane, sought: Mask) -> list[Part]:
+    return [
+        Part(lane, slot, row, stretch[at], stretch[at] + length)
+        for stretch in stretches(sought)
+        for slot, row, at, length in tier.locate(lane.keys[stretch.start : stretch.stop])
+        if slot.entry.block_bytes == lane.group.block_bytes
+    ]

@@ -1,50 +1,77 @@
-"""Brings entries from disk into the engine's blocks, and into the memory tier on the way."""
+"""Brings entries from a slow tier into the engine's blocks, and into faster tiers on the way."""
 
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 
-from kvkeep.arrays import Bytes, leading
+from kvkeep.arrays import Bytes, Keys, leading
 from kvkeep.cache.part import Part
 from kvkeep.cache.runtime import Runtime
+from kvkeep.cache.sources import Source
+from kvkeep.cache.write_behind import Ticket, Write
 from kvkeep.metrics.events import Reason
 from kvkeep.tiers.entry import Slot
 from kvkeep.workers import fulfil
 
-_DEADLINE = 5.0  # seconds in which no read completes, after which the disk is given up on
+_STAGING_WAIT = 5.0  # seconds
 
 
-def read_through(runtime: Runtime, parts: Sequence[Part], stamp: int) -> list[Part]:
+def read_through(
+    runtime: Runtime, source: Source, parts: Sequence[Part], chain: Keys, stamp: int
+) -> list[Part]:
     """Returns what it restored. It wrote nothing else to the engine, and never will."""
-    memory = runtime.memory
+    memory, write_behind = runtime.memory, runtime.write_behind
+    memory.touch(chain, stamp)  # or promotion could evict the chain's head
     parts = sorted(parts, key=lambda part: part.slot.entry.depth)
     homes = memory.reserve([part.slot.entry for part in parts], stamp) or []
-    reads = [_Read(runtime, part, home) for part, home in itertools.zip_longest(parts, homes)]
+    ticket = None
+    if source.tier is runtime.remote:
+        ticket = write_behind.promotion(chain, stamp, homes, parts[0].lane.namespace)
+    try:
+        placed = itertools.zip_longest(parts, homes)
+        reads = [_Read(runtime, source, part, home, ticket) for part, home in placed]
+        _wait_for(reads, source)
+        promoted = [home for read in reads if (home := read.give_up_home())]
+        memory.publish(promoted)
+        if ticket and promoted:
+            writes = [Write(s.entry, partial(memory.data, s), source=s) for s in promoted]
+            write_behind.submit(ticket, writes)
+    finally:
+        if ticket:
+            write_behind.finish(ticket)
+    late = (read.part for read in reads if read.restored.cancelled())
+    runtime.metrics.lose((part.slot.entry.key(part.row) for part in late), Reason.TOO_SLOW)
+    return [read.restored.result() for read in reads if not read.restored.cancelled()]
 
-    pending = {read.restored for read in reads}
+
+def _wait_for(reads: Sequence["_Read"], source: Source) -> None:
+    sizes = {read.restored: read.part.slot.entry.size for read in reads}
+    pending, total, began = set(sizes), sum(sizes.values()), time.monotonic()
     while pending:
-        done, pending = wait(pending, _DEADLINE)
+        arrived = total - sum(sizes[restored] for restored in pending)
+        done, pending = wait(pending, source.patience(time.monotonic() - began, arrived, total))
         if not done:
-            runtime.faults.report("a load is cut short", "the disk does not answer")
+            source.give_up()
             wait([restored for restored in pending if not restored.cancel()])
             break
-
-    late = (part for part, read in zip(parts, reads, strict=True) if read.restored.cancelled())
-    runtime.metrics.lose((part.slot.entry.key(part.row) for part in late), Reason.TOO_SLOW)
-    memory.publish([home for read in reads if (home := read.give_up_home())])
-    return [read.restored.result() for read in reads if not read.restored.cancelled()]
 
 
 class _Read:
     """One thread waits for the device, and another checks and copies what came."""
 
-    def __init__(self, runtime: Runtime, part: Part, home: Slot | None) -> None:
-        self._runtime, self._part, self._home = runtime, part, home
-        self._whole = False
+    def __init__(
+        self, runtime: Runtime, source: Source, part: Part, home: Slot | None, ticket: Ticket | None
+    ) -> None:
+        """With a `ticket`, an entry that has no home in memory goes to the disk."""
+        self._runtime, self._source, self.part, self._home = runtime, source, part, home
+        self._ticket, self._whole = ticket, False
+        self._written: Future[bool] | None = None
         self.restored: Future[Part] = Future()
         """Cancelling it, which works until the copy starts, keeps the read out of the engine."""
-        self._fetched = runtime.readers.submit(self._fetch)
+        self._fetched = source.readers.submit(self._fetch)
 
     def give_up_home(self) -> Slot | None:
         """The slot in the memory tier, if it holds the whole entry. If not, frees it."""
@@ -55,19 +82,19 @@ class _Read:
         return home
 
     def _fetch(self) -> None:
-        data, checksums, give_back = None, None, None
+        data, proof, give_back = None, None, None
         try:
             with self._runtime.faults.tolerated("a load is cut short"):
                 if not self.restored.cancelled():
                     data, give_back = self._buffer()
-                    checksums = self._runtime.disk.read(self._part.slot, data)
+                    proof = self._source.read(self.part, data)
         finally:
             copiers = self._runtime.copiers
-            copy = copiers.submit(
-                fulfil, self.restored, self._restore, data, checksums, urgent=True
-            )
+            copy = copiers.submit(fulfil, self.restored, self._restore, data, proof, urgent=True)
             if give_back:
-                copy.add_done_callback(lambda _: give_back())
+                copy.add_done_callback(
+                    lambda _: (self._written or copy).add_done_callback(lambda _: give_back())
+                )
 
     def _buffer(self) -> tuple[Bytes, Callable[[], None] | None]:
         if self._home:
@@ -75,14 +102,18 @@ class _Read:
                 return self._runtime.memory.data(self._home), None
             self._runtime.memory.release([self._home])
             self._home = None
-        return self._runtime.read_staging.take(self._part.slot.entry.size, _DEADLINE)
+        return self._source.staging.take(self.part.slot.entry.size, _STAGING_WAIT)
 
-    def _restore(self, data: Bytes | None, checksums: list[bytes] | None) -> Part:
-        part = self._part
-        if data is None or checksums is None:
+    def _restore(self, data: Bytes | None, proof: bytes | None) -> Part:
+        part = self.part
+        if data is None or proof is None:
             return part.within(range(0))
-        sound = self._runtime.disk.verify(part.slot, data, checksums)
+        sound = self._source.verify(part, data, proof)
         self._whole = bool(sound.all())
         if restored := part.within(range(part.start + leading(sound[part.row :]))):
             part.lane.scatter([restored.piece(data)])
+        if self._ticket and self._whole and not self._home:
+            write = Write(part.slot.entry, lambda: data)
+            self._written = write.written
+            self._runtime.write_behind.submit(self._ticket, [write])
         return restored

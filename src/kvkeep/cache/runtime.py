@@ -7,6 +7,8 @@ from concurrent.futures import Future, wait
 from kvkeep import machine
 from kvkeep.arrays import Keys, Mask
 from kvkeep.cache.reporter import Reporter
+from kvkeep.cache.sources import DiskSource, RemoteSource, Source
+from kvkeep.cache.uploads import Uploads
 from kvkeep.cache.write_behind import WriteBehind
 from kvkeep.faults import Faults
 from kvkeep.metrics.recorder import Recorder
@@ -17,14 +19,15 @@ from kvkeep.tiers.entry import Selection, Slot
 from kvkeep.tiers.folder import Folder
 from kvkeep.tiers.journal import Journal
 from kvkeep.tiers.memory import MemoryTier
+from kvkeep.tiers.remote.tier import RemoteTier
+from kvkeep.tiers.seal import seal_for
 from kvkeep.tiers.staging import Staging
 from kvkeep.transfer.mover import Mover
 from kvkeep.workers import Workers
 
 _MOST_COPIERS = 8  # more would add no memory bandwidth
-_READS_IN_FLIGHT = 4
 _LOADS_AT_ONCE = 8
-_STAGING_BYTES = 64 << 20  # for each direction
+_STAGING_BYTES = 64 << 20
 _HEADROOM = 128 << 20
 _CATCH_UP_WAIT = 0.05  # seconds; enough to rebuild a small store's ledger before its first use
 _STALL = 30.0  # seconds without progress, after which a flush gives up
@@ -35,12 +38,15 @@ class Runtime:
         """A visitor opens only what exists already."""
         self.folder, self.metrics = settings.dir, Recorder()
         self.faults, folder = Faults(self.metrics), Folder(settings.dir)
+        self.seal, self.remote = seal_for(settings.key), None
+        if settings.remote and not settings.disable:
+            self.remote = RemoteTier(settings.remote, self.seal, self.faults)
         memory, disk = settings.memory, settings.disk
         if settings.disable or (visiting and not settings.dir.exists()):
             memory = disk = 0
         elif visiting and not (folder.path / "owners").exists():
             disk = 0
-        if memory != 0 or disk != 0:
+        if memory != 0 or disk != 0 or (self.remote and not visiting):
             try:
                 settings.dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             except (FileExistsError, NotADirectoryError):
@@ -50,19 +56,24 @@ class Runtime:
 
         dispatcher = Workers("write-behind", 1)
         self.memory = MemoryTier(settings.dir, memory, self.faults, visiting=visiting)
-        self.disk = DiskTier(settings.dir, disk, self.faults, dispatcher.submit)
+        self.disk = DiskTier(settings.dir, disk, self.seal, self.faults, dispatcher.submit)
         self.write_behind = WriteBehind(self.memory, self.disk, dispatcher, self.metrics)
-        self.read_staging, self.write_staging = Staging(_STAGING_BYTES), Staging(_STAGING_BYTES)
+        self.write_staging = Staging(_STAGING_BYTES)
+        self.sources: list[Source] = [DiskSource(self.disk)]
+        self.uploads = self.remote and Uploads(self.memory, self.disk, self.remote, self.faults)
+        if self.remote:
+            self.sources.append(RemoteSource(self.remote))
 
-        on = bool(self.memory or self.disk)
+        on = bool(self.memory or self.disk or self.remote)
         # Saves run one at a time, so that each sees all that the earlier ones stored.
         self.saver = Workers("save", 1)
-        self.loaders = Workers("load", _LOADS_AT_ONCE if on else 1)
+        self.loaders = Workers("load", _LOADS_AT_ONCE * len(self.sources) if on else 1)
         self.copiers = Workers("copy", min(machine.cores(), _MOST_COPIERS) if on else 0)
-        self.readers = Workers("read", _READS_IN_FLIGHT if self.disk else 0)
         self._gardener = Workers("prepare", 1)
         self.journal = Journal(folder)
-        self._reporter = Reporter(self.journal, self.faults) if on else None
+        self._reporter = (
+            Reporter(self.journal, self.faults) if on and self.folder.is_dir() else None
+        )
 
         wait([self.write_behind.barrier()], _CATCH_UP_WAIT)
         if self.memory and not visiting:
@@ -74,7 +85,8 @@ class Runtime:
             f"{tier.name} {format_size(tier.budget) if tier else 'off'}"
             for tier in (self.memory, self.disk)
         )
-        return f"{self.folder} ({', '.join(budgets)})"
+        remote = f", remote {self.remote.link.address}" if self.remote else ""
+        return f"{self.folder} ({', '.join(budgets)}{remote})"
 
     def prepare_memory(self, used: Sequence[Slot] = ()) -> None:
         """Keeps the memory tier backed some way past the slots just `used`, in the background."""
@@ -83,12 +95,14 @@ class Runtime:
 
     def serve(self, mover: Mover) -> None:
         """Registers host memory with the mover's device, where that makes copies faster."""
-        if mover.pin and self.read_staging.region.pin_with(mover.pin):
-            self.write_staging.region.pin_with(mover.pin)
+        if mover.pin and self.write_staging.region.pin_with(mover.pin):
+            for source in self.sources:
+                source.staging.region.pin_with(mover.pin)
             self.memory.pin_with(mover.pin)
             self.prepare_memory()
 
     def stored(self, keys: Keys) -> Mask:
+        """In a local tier."""
         present = self.memory.contains(keys)
         present[~present] = self.disk.contains(keys[~present])
         return present
@@ -111,11 +125,21 @@ class Runtime:
         self.report()
         return self.write_behind.take_dropped()
 
-    def clear(self, selection: Selection) -> dict[str, int]:
-        """Returns the bytes freed in each tier."""
+    def clear(self, selection: Selection, model: str | None = None) -> dict[str, int]:
+        """Returns the bytes freed in each tier. Raises OSError if entries remain.
+
+        Given a `model`, the remote loses its namespaces that this machine never saw too.
+        """
         self._settle()
-        # The disk first, or a load in between could promote an entry again.
-        return {tier.name: tier.clear(selection) for tier in (self.disk, self.memory) if tier}
+        freed = {}
+        # The slowest first, or a load in between could promote an entry again.
+        try:
+            if self.remote and selection.used_before is None:  # it keeps no times of use
+                namespaces = selection.namespaces if model is None else None
+                freed[self.remote.name] = self.remote.clear(model, namespaces, selection.tenant)
+        finally:
+            freed |= {tier.name: tier.clear(selection) for tier in (self.disk, self.memory) if tier}
+        return freed
 
     def close(self) -> None:
         self.loaders.stop()
@@ -123,7 +147,11 @@ class Runtime:
         self.saver.stop()
         self.copiers.stop()
         # These may be stuck on a disk, but by now they cannot touch an engine's memory.
-        self.readers.stop(timeout=1)
+        for source in self.sources:
+            source.close()
+        if self.uploads and self.remote:
+            self.uploads.stop()
+            self.remote.close()
         self.write_behind.stop(timeout=1)
         if self._reporter:
             self._reporter.close()
@@ -131,7 +159,6 @@ class Runtime:
         self.disk.close()
         self.memory.close()
         self._gardener.stop()
-        self.read_staging.region.close()
         self.write_staging.region.close()
 
     def _settle(self) -> None:
@@ -142,4 +169,6 @@ class Runtime:
             if time.monotonic() - max(started, self.write_behind.last_progress) > _STALL:
                 self.faults.report("saves are dropped", f"{self.folder} does not answer")
                 self.write_behind.give_up()
-                break
+                return
+        if self.uploads:
+            self.uploads.settle()

@@ -1,9 +1,9 @@
-"""One save: from the engine's blocks into the memory tier, and on towards the disk."""
+"""One save: from the engine's blocks into the memory tier, and on towards the slower ones."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,13 +11,14 @@ import numpy as np
 from kvkeep.arrays import KEY_BYTES, Bytes, Keys, as_keys, stretches
 from kvkeep.cache.job import Lane, Place, batched
 from kvkeep.cache.runtime import Runtime
+from kvkeep.cache.upload import Parcel, Upload
+from kvkeep.cache.uploads import Uploads
 from kvkeep.cache.write_behind import Ticket, Write
 from kvkeep.layout.groups import longest_hit
 from kvkeep.metrics.events import Reason
-from kvkeep.tiers.entry import MAX_BLOCKS, Entry, Slot
+from kvkeep.tiers.entry import ENTRY_BYTES, MAX_BLOCKS, Entry, Slot
 from kvkeep.transfer.mover import Piece
 
-_ENTRY_BYTES = 8 << 20  # spreads the cost of a file and an index row
 _ENTRIES_A_TIER = 32  # at least, so that a small tier is not evicted in a few large steps
 _WAVE_BYTES = 256 << 20  # reserved and published in one transaction each
 
@@ -39,8 +40,8 @@ _Copies = list[tuple[_Pack, Slot, Future[bool]]]
 
 
 class Save:
-    def __init__(self, runtime: Runtime, lanes: Sequence[Lane], tenant: bytes, at: Place) -> None:
-        self._runtime, self._lanes, self._tenant, self._at = runtime, lanes, tenant, at
+    def __init__(self, runtime: Runtime, lanes: Sequence[Lane], at: Place) -> None:
+        self._runtime, self._lanes, self._at = runtime, lanes, at
         moved = sum(int(lane.addressed.sum()) * lane.group.block_bytes for lane in lanes)
         self._deadline = time.monotonic() + _GRACE_SECONDS + moved / _SLOWEST_DISK
         self._copies: list[Future[bool]] = []
@@ -68,11 +69,13 @@ class Save:
             rest = self._into_memory(packs)
             if self._to_disk:
                 self._past_memory(rest)
+            if uploads := self._runtime.uploads:
+                self._upload(uploads)
         finally:
             wait(self._copies)
             if self._to_disk:
                 self._runtime.write_behind.finish(ticket)
-        if packs:
+        if packs and (memory or disk):
             tier = (disk if rest else memory).name
             self._runtime.metrics.time(time.monotonic() - began, ticket.namespace, "save", tier)
         if ticket.dropped:
@@ -83,7 +86,7 @@ class Save:
     def _pack(self) -> list[_Pack]:
         """The blocks that no tier holds, heads first."""
         budgets = [tier.budget for tier in (self._runtime.memory, self._runtime.disk) if tier]
-        size = min(_ENTRY_BYTES, min(budgets, default=0) // _ENTRIES_A_TIER)
+        size = min([ENTRY_BYTES, *(budget // _ENTRIES_A_TIER for budget in budgets)])
         packs = []
         for lane in self._lanes:
             group, before_first = lane.group, self._at.parent ^ as_keys(lane.namespace)
@@ -94,7 +97,7 @@ class Save:
                     parent = lane.keys[start - 1] if start else before_first
                     entry = Entry(
                         namespace=lane.namespace,
-                        tenant=self._tenant,
+                        tenant=lane.shelf.tenant,
                         parent=parent.tobytes() or bytes(KEY_BYTES),
                         depth=self._at.tokens + start * group.block_tokens,
                         block_bytes=group.block_bytes,
@@ -172,13 +175,44 @@ class Save:
             self._kept[pack.lane][pack.span] = written.done() and written.result()
 
     def _stage(self, pack: _Pack) -> Future[bool]:
-        timeout = self._deadline - time.monotonic()
-        buffer, give_back = self._runtime.write_staging.take(pack.entry.size, timeout)
+        buffer, give_back = self._take_staging(pack)
         write = Write(pack.entry, lambda: buffer, self._copy([(pack, lambda: buffer)]))
         written = write.written
         written.add_done_callback(lambda _: give_back())
         self._runtime.write_behind.submit(self._ticket, [write])
         return written
+
+    def _upload(self, uploads: Uploads) -> None:
+        drop = partial(self._runtime.write_behind.drop, self._ticket)
+        if self._runtime.memory or self._runtime.disk:
+            # Without their movers, or the queue would keep the engine's tensors alive.
+            lanes = (replace(lane, mover=None, fence=None) for lane in self._kept)
+            uploads.submit(dict(zip(lanes, self._kept.values(), strict=True)), drop)
+            return
+        upload = uploads.send(
+            {lane: np.ones(len(lane.keys), bool) for lane in self._lanes}, self._parcels
+        )
+        self._kept = upload.stored
+        if any((lane.addressed & ~kept).any() for lane, kept in self._kept.items()):
+            drop()
+
+    def _parcels(self, upload: Upload) -> Iterator[Parcel]:
+        """With no local tier to wait in, blocks go from the engine through staging buffers."""
+        self._kept = upload.stored
+        for pack in self._pack():
+            try:
+                yield self._parcel(pack)
+            except TimeoutError as error:
+                self._runtime.faults.report("saves are dropped", error)
+                return
+
+    def _parcel(self, pack: _Pack) -> Parcel:
+        buffer, give_back = self._take_staging(pack)
+        rows = pack.entry.rows(buffer) if self._copy([(pack, lambda: buffer)]).result() else None
+        return Parcel(pack.lane, pack.entry, lambda: rows, done=give_back)
+
+    def _take_staging(self, pack: _Pack) -> tuple[Bytes, Callable[[], None]]:
+        return self._runtime.write_staging.take(pack.entry.size, self._deadline - time.monotonic())
 
     def _copy(self, targets: list[tuple[_Pack, Callable[[], Bytes]]]) -> Future[bool]:
         self._copies.append(self._runtime.copiers.submit(self._gather, targets))

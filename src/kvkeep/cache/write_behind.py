@@ -13,8 +13,8 @@ from kvkeep.metrics.recorder import Recorder
 from kvkeep.metrics.series import Counter
 from kvkeep.tiers.disk import DiskTier
 from kvkeep.tiers.entry import Entry, Slot
-from kvkeep.tiers.files import encode_trailer
 from kvkeep.tiers.memory import MemoryTier
+from kvkeep.tiers.seal import Sealed
 from kvkeep.workers import Workers
 
 _STAGES = {"checksum": 2, "write": 4, "commit": 2}  # threads
@@ -79,6 +79,14 @@ class WriteBehind:
                 return False
             self._open.add(ticket)
         return True
+
+    def promotion(
+        self, chain: Keys, stamp: int, homes: Sequence[Slot], namespace: bytes
+    ) -> Ticket | None:
+        """A ticket for a remote's entries, if the disk has time for them now."""
+        weight = sum(home.entry.size for home in homes)
+        ticket = Ticket(namespace, chain, stamp, weight, dropped=True)  # no save, so never counted
+        return ticket if self._disk and self.admit(ticket, deadline=0) else None
 
     def submit(self, ticket: Ticket, writes: Sequence[Write]) -> None:
         with self._changed:
@@ -156,22 +164,22 @@ class WriteBehind:
             self._in_flight.popleft()
         checksummers, writers, committers = self._stages
         for write, slot in zip(needed, slots, strict=False):
-            trailer = checksummers.submit(self._checksum, write)
-            draft = writers.submit(self._write, write, slot, trailer)
+            prepared = checksummers.submit(self._checksum, write)
+            draft = writers.submit(self._write, slot, prepared)
             self._in_flight.append(committers.submit(self._commit, ticket, write, slot, draft))
         for write in needed[len(slots) :]:
             ticket.full = True
             self._conclude(ticket, write, written=False)
 
-    def _checksum(self, write: Write) -> bytes | None:
+    def _checksum(self, write: Write) -> Callable[[], Sealed] | None:
         if write.filled and not write.filled.result():
             return None
-        return encode_trailer(write.entry, write.data())
+        return self._disk.seal.prepare(write.entry, write.data())
 
-    def _write(self, write: Write, slot: Slot, checksummed: Future[bytes | None]) -> bool:
-        if trailer := checksummed.result():
-            self._disk.write(slot, write.data(), trailer)
-        return bool(trailer)
+    def _write(self, slot: Slot, prepared: Future[Callable[[], Sealed] | None]) -> bool:
+        if sealed := prepared.result():
+            self._disk.write(slot, *sealed())
+        return sealed is not None
 
     def _commit(self, ticket: Ticket, write: Write, slot: Slot, drafted: Future[bool]) -> None:
         written = False

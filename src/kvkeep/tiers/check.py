@@ -7,6 +7,7 @@ from pathlib import Path
 from kvkeep.tiers import files
 from kvkeep.tiers.disk import DiskTier
 from kvkeep.tiers.entry import Slot
+from kvkeep.tiers.seal import Seal
 from kvkeep.tiers.staging import Staging
 
 _BUFFER_BYTES = 16 << 20
@@ -39,7 +40,7 @@ def check(disk: DiskTier, *, fix: bool, advance: Callable[[int], object]) -> Fin
 
     for id_, path in disk.folder.scan():
         # An engine may evict the file between these steps, or have named it a moment ago.
-        if not disk.surviving([id_]) and path.exists() and not _is_newer(path):
+        if not disk.surviving([id_]) and path.exists() and not _is_foreign(path):
             findings.unlisted.append(path)
     if fix and findings.unlisted:
         disk.rebuild(from_scratch=False)
@@ -47,7 +48,7 @@ def check(disk: DiskTier, *, fix: bool, advance: Callable[[int], object]) -> Fin
     staging = Staging(_BUFFER_BYTES)
     for slot in disk.slots():
         path = disk.folder.file(slot.id)
-        if not _is_sound(path, slot, staging) and disk.surviving([slot.id]):
+        if not _is_sound(path, slot, staging, disk.seal) and disk.surviving([slot.id]):
             (findings.damaged if path.exists() else findings.missing).append(path)
             if fix:
                 disk.discard(slot)
@@ -57,20 +58,23 @@ def check(disk: DiskTier, *, fix: bool, advance: Callable[[int], object]) -> Fin
     return findings
 
 
-def _is_sound(path: Path, slot: Slot, staging: Staging) -> bool:
+def _is_sound(path: Path, slot: Slot, staging: Staging, own: Seal) -> bool:
+    """An entry under another key passes, since nothing here can tell."""
     data, give_back = staging.take(slot.entry.size, timeout=0)
     try:
-        checksums = files.read_file(path, slot.entry, data)
-        return bool(files.sound_blocks(slot.entry, data, checksums).all())
+        trailer = files.read_file(path, data)
+        _, encrypted, _ = files.decode_trailer(trailer)
+        seal = own if encrypted else Seal()
+        return bool(seal.open(slot.entry, data, seal.proof(slot.entry, trailer)).all())
     except (OSError, ValueError) as error:
-        return isinstance(error, files.NewerFormatError)
+        return isinstance(error, files.ForeignFileError)
     finally:
         give_back()
 
 
-def _is_newer(path: Path) -> bool:
+def _is_foreign(path: Path) -> bool:
     try:
         files.read_entry(path)
     except (OSError, ValueError) as error:
-        return isinstance(error, files.NewerFormatError)
+        return isinstance(error, files.ForeignFileError)
     return False

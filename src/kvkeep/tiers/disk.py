@@ -18,6 +18,7 @@ from kvkeep.tiers.entry import Entry, Selection, Slot
 from kvkeep.tiers.folder import Folder, Quota, file_size
 from kvkeep.tiers.healing import HealingDatabase
 from kvkeep.tiers.index import Index, new_stamp, schema
+from kvkeep.tiers.seal import Seal
 from kvkeep.tiers.tier import Tier
 
 _ADOPTED_AT_ONCE = 1024
@@ -28,11 +29,16 @@ class DiskTier(Tier):
     name = "disk"
 
     def __init__(
-        self, store: Path, budget: int | None, faults: Faults, later: Callable[..., object]
+        self,
+        store: Path,
+        budget: int | None,
+        seal: Seal,
+        faults: Faults,
+        later: Callable[..., object],
     ) -> None:
         """`later` runs a call in the background, ahead of any write that follows."""
         super().__init__(faults)
-        self.folder = Folder(store)
+        self.folder, self.seal = Folder(store), seal
         self._asked, self._later = budget, later
         self._ledger = HealingDatabase(self.folder, "ledger.db", self._schema, self._join)
         if budget != 0:
@@ -64,21 +70,21 @@ class DiskTier(Tier):
         self.folder.draft(slot.id).rename(self.folder.file(slot.id))
         return self.publish([slot])
 
-    def read(self, slot: Slot, data: Bytes) -> list[bytes] | None:
+    def read(self, slot: Slot, data: Bytes) -> bytes | None:
         """Fills `data`, which is not to be trusted until `verify` has seen the result."""
         try:
-            return files.read_file(self.folder.file(slot.id), slot.entry, data)
+            return self.seal.proof(slot.entry, files.read_file(self.folder.file(slot.id), data))
         except (OSError, ValueError) as error:
             self._report_unreadable(slot, [0], error)
-            if isinstance(error, files.NewerFormatError):
+            if isinstance(error, files.ForeignFileError):
                 self.forget(slot, np.ones(slot.entry.blocks, bool))
             elif getattr(error, "errno", None) not in _NOT_THE_FILES_FAULT:
                 self.release([slot])
             return None
 
-    def verify(self, slot: Slot, data: Bytes, checksums: list[bytes]) -> Mask:
+    def verify(self, slot: Slot, data: Bytes, proof: bytes) -> Mask:
         """Says which blocks are sound. The others are no longer offered."""
-        sound = files.sound_blocks(slot.entry, data, checksums)
+        sound = self.seal.open(slot.entry, data, proof)
         if not sound.all():
             self._report_unreadable(slot, np.flatnonzero(~sound).tolist(), "a checksum differs")
             if sound.any():
@@ -86,6 +92,9 @@ class DiskTier(Tier):
             else:
                 self.release([slot])
         return sound
+
+    def report_stall(self) -> None:
+        self._faults.report("a load is cut short", "the disk does not answer")
 
     def release(self, slots: Sequence[Slot]) -> None:
         super().release(slots)
@@ -168,7 +177,7 @@ class DiskTier(Tier):
                 if path != self.folder.file(id_):
                     raise ValueError("the write was cut off")
                 yield Slot(id_, 0, files.read_entry(path))
-            except (OSError, files.NewerFormatError):
+            except (OSError, files.ForeignFileError):
                 continue
             except ValueError:
                 if not self.surviving([id_]):

@@ -15,7 +15,8 @@ from kvkeep.tiers.entry import Entry
 from kvkeep.tiers.scratch import scratch
 from kvkeep.tiers.seal import Seal, Sealed
 
-_SALT_BYTES, _TAG_BYTES = 32, 16
+_IDENTITY_BYTES, _SALT_BYTES, _TAG_BYTES = 16, 32, 16  # the proof, in this order
+_PIECE_BYTES = 512 << 10  # stays in the processor's cache
 _NONCE = bytes(12)  # each entry has a key of its own: random nonces would limit a fleet to 2**32
 
 
@@ -26,15 +27,20 @@ class Encryption(Seal):
 
     def __init__(self, key: str) -> None:
         self._key = hmac.digest(b"kvkeep", key.encode(errors="surrogateescape"), "sha256")
-        self.identity = hmac.digest(self._key, b"identity", "sha256")
+        self.identity = hmac.digest(self._key, b"identity", "sha256")[:_IDENTITY_BYTES]
 
     def prepare(self, entry: Entry, data: Bytes) -> Callable[[], Sealed]:
         return partial(self._encrypt, entry, data)  # later, into the writing thread's own buffer
 
     def open(self, entry: Entry, data: Bytes, proof: bytes) -> Mask:
+        proof = proof.removeprefix(self.identity)
         decryptor = self._cipher(proof[:_SALT_BYTES]).decryptor()
         decryptor.authenticate_additional_data(entry.label())
-        decryptor.update_into(data.data, data.data)
+        for start in range(0, len(data), _PIECE_BYTES):  # the library does not decrypt in place
+            piece = data[start : start + _PIECE_BYTES]
+            plain = scratch("plaintext", len(piece))
+            decryptor.update_into(piece.data, plain.data)
+            piece[:] = plain
         try:
             decryptor.finalize_with_tag(proof[_SALT_BYTES:][:_TAG_BYTES])
         except InvalidTag:
@@ -47,7 +53,7 @@ class Encryption(Seal):
         encryptor.authenticate_additional_data(entry.label())
         encryptor.update_into(data.data, hidden.data)
         encryptor.finalize()
-        return hidden, files.encode_trailer(entry, self.flags, salt + encryptor.tag)
+        return hidden, files.encode_trailer(entry, self.flags, self.identity + salt + encryptor.tag)
 
     def _cipher(self, salt: bytes) -> Cipher[modes.GCM]:
         key = hmac.digest(self._key, b"entry" + salt, "sha256")

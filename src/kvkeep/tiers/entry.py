@@ -9,6 +9,8 @@ from kvkeep.arrays import KEY_BYTES, Bytes
 
 PAGE = 4096
 """Direct I/O wants addresses, offsets and sizes in multiples of this."""
+ENTRY_BYTES = 8 << 20
+"""What blocks are packed to, which spreads the cost of a file and an index row."""
 MAX_BLOCKS = 128
 """So that an entry's keys and checksums fit in a trailer of one page."""
 

@@ -1,7 +1,6 @@
 """The stored format of an entry, as docs/format.md describes it, and its I/O."""
 
 import errno
-import operator
 import os
 import struct
 from collections.abc import Iterator
@@ -11,12 +10,16 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from kvkeep.arrays import Bytes, Mask
+from kvkeep.arrays import Bytes
 from kvkeep.tiers.entry import PAGE, Entry
+from kvkeep.tiers.scratch import scratch
 
 VERSION = 1
 TRAILER_BYTES = PAGE
 """It follows the data, because a small first segment costs a direct write a third of its speed."""
+
+ENCRYPTED = 1
+"""A flag."""
 
 _MAGIC = b"kvkeep"
 _START = struct.Struct("<6sHII")  # magic, version, flags, label length
@@ -24,34 +27,33 @@ _CHECKSUM = struct.Struct("<Q")
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
 
 
-class NewerFormatError(ValueError):
-    """A later release wrote this file, so it is neither read nor removed."""
+class ForeignFileError(ValueError):
+    """A later release wrote it, or a store with another key: it is neither read nor removed."""
 
 
-def encode_trailer(entry: Entry, data: Bytes) -> bytes:
+def encode_trailer(entry: Entry, flags: int, proof: bytes) -> bytes:
+    """`proof` is what vouches for the data: see `Seal`."""
     label = entry.label()
-    checksums = b"".join(map(_checksum, entry.rows(data)))
-    body = _START.pack(_MAGIC, VERSION, 0, len(label)) + label + checksums
+    body = _START.pack(_MAGIC, VERSION, flags, len(label)) + label + proof
     body = body.ljust(TRAILER_BYTES - _CHECKSUM.size, b"\0")
-    return body + _checksum(body)
+    return body + checksum(body)
 
 
-def decode_trailer(trailer: bytes) -> tuple[Entry, list[bytes]]:
-    """The entry and its blocks' checksums. Raises ValueError for anything else."""
+def decode_trailer(trailer: bytes) -> tuple[Entry, int, bytes]:
+    """The entry, the flags and the proof. Raises ValueError for anything else."""
     body = trailer[: TRAILER_BYTES - _CHECKSUM.size]
-    if not body.startswith(_MAGIC) or trailer[len(body) :] != _checksum(body):
+    if not body.startswith(_MAGIC) or trailer[len(body) :] != checksum(body):
         raise ValueError("the trailer is damaged")
     _, version, flags, label_bytes = _START.unpack_from(body)
-    if version != VERSION or flags:
-        raise NewerFormatError(f"format {version} with flags {flags} needs a later kvkeep")
+    if version != VERSION or flags & ~ENCRYPTED:
+        raise ForeignFileError(f"format {version} with flags {flags} needs a later kvkeep")
     entry = Entry.from_label(body[_START.size :][:label_bytes])
-    checksums, step = body[_START.size + label_bytes :], _CHECKSUM.size
-    return entry, [checksums[i * step : (i + 1) * step] for i in range(entry.blocks)]
+    return entry, flags, body[_START.size + label_bytes :]
 
 
 def write_file(path: Path, data: Bytes, encoded_trailer: bytes) -> None:
     """Overwrites the file, if there is one. `data` is a whole number of aligned pages."""
-    trailer = _aligned_page()
+    trailer = scratch("trailer", TRAILER_BYTES)
     trailer[:] = np.frombuffer(encoded_trailer, np.uint8)
     with _opened(path, os.O_WRONLY | os.O_CREAT) as fd:
         if (size := os.pwritev(fd, [data.data, trailer.data], 0)) != len(data) + TRAILER_BYTES:
@@ -60,39 +62,27 @@ def write_file(path: Path, data: Bytes, encoded_trailer: bytes) -> None:
             os.ftruncate(fd, size)
 
 
-def read_file(path: Path, entry: Entry, data: Bytes) -> list[bytes]:
-    """Fills `data` and returns the checksums that it should have. Raises ValueError if damaged."""
-    trailer = _aligned_page()
+def read_file(path: Path, data: Bytes) -> bytes:
+    """Fills `data` and returns the trailer. Raises ValueError if the file is too short."""
+    trailer = scratch("trailer", TRAILER_BYTES)
     with _opened(path, os.O_RDONLY) as fd:
         got = os.preadv(fd, [data.data, trailer.data], 0)
     if got != len(data) + TRAILER_BYTES:
         raise ValueError("the file is cut short")
-    stored, checksums = decode_trailer(trailer.tobytes())
-    if stored != entry:
-        raise ValueError("the file holds another entry")
-    return checksums
-
-
-def sound_blocks(entry: Entry, data: Bytes, checksums: list[bytes]) -> Mask:
-    return np.array(list(map(operator.eq, map(_checksum, entry.rows(data)), checksums)))
+    return trailer.tobytes()
 
 
 def read_entry(path: Path) -> Entry:
     with path.open("rb", buffering=0) as file:
         start = file.seek(max(path.stat().st_size - TRAILER_BYTES, 0))
-        entry, _ = decode_trailer(file.read(TRAILER_BYTES))
+        entry, *_ = decode_trailer(file.read(TRAILER_BYTES))
     if entry.size != start:
         raise ValueError("the file is not as long as its trailer says")
     return entry
 
 
-def _checksum(data: bytes | Bytes) -> bytes:
+def checksum(data: bytes | Bytes) -> bytes:
     return _CHECKSUM.pack(xxhash.xxh3_64_intdigest(memoryview(data)))  # type: ignore[arg-type]
-
-
-def _aligned_page() -> Bytes:
-    spare = np.empty(2 * PAGE, np.uint8)
-    return spare[-spare.ctypes.data % PAGE :][:PAGE]
 
 
 @contextmanager

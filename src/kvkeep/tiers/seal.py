@@ -1,6 +1,7 @@
 """What vouches for an entry's bytes outside memory: a checksum for each block, or encryption."""
 
 from collections.abc import Callable
+from importlib import import_module
 
 import numpy as np
 
@@ -14,7 +15,7 @@ Sealed = tuple[Bytes, bytes]
 
 class Seal:
     flags = 0
-    identity: bytes | None = None
+    identity = b""
     """Part of every namespace, so that stores with different keys never meet each other's KV."""
 
     def prepare(self, entry: Entry, data: Bytes) -> Callable[[], Sealed]:
@@ -32,6 +33,18 @@ class Seal:
     def proof(self, entry: Entry, trailer: bytes) -> bytes:
         """What `open` needs of the entry's trailer. Raises ValueError for any other trailer."""
         stored, flags, proof = files.decode_trailer(trailer)
-        if stored != entry or flags != self.flags:
+        if stored != entry:
             raise ValueError("the file holds another entry")
+        if flags != self.flags or not proof.startswith(self.identity):
+            raise files.ForeignFileError("it was stored under another key")
         return proof
+
+
+def seal_for(key: str | None) -> Seal:
+    if key is None:
+        return Seal()
+    try:
+        seal: Seal = import_module("kvkeep.tiers.encryption").Encryption(key)
+    except ModuleNotFoundError as error:
+        raise ValueError(f"key: needs {error.name}: pip install 'kvkeep[encryption]'") from None
+    return seal

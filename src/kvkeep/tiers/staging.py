@@ -1,4 +1,4 @@
-"""Bounded private memory for entries that pass to or from disk without the memory tier."""
+"""Bounded private memory for entries that pass to or from a slow tier without the memory tier."""
 
 import threading
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Staging:
         with self._changed:
             self._changed.wait_for(placed, timeout)
         if (start := place) is None:
-            raise TimeoutError("the disk is not keeping up")
+            raise TimeoutError("a slower tier is not keeping up")
 
         def give_back() -> None:
             with self._changed:

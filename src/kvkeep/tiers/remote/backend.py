@@ -55,7 +55,7 @@ class Backend(ABC):
 
     @abstractmethod
     def read(self, name: str, data: Bytes, trailer: Bytes) -> bool:
-        """Fills both buffers. False if the entry is missing, in whole or part, or is not as long."""
+        """Fills both buffers. False if the entry, or any part of it, is missing."""
 
     @abstractmethod
     def write(self, name: str, data: Bytes, trailer: Bytes) -> None: ...

@@ -30,6 +30,8 @@ class Bucket(Backend):
             )
         self.budget = address.size("budget", "100GiB")
         options: dict[str, Any] = address.options
+        if not options.get("endpoint", "https://").startswith(("http://", "https://")):
+            raise ValueError("endpoint must begin with https:// or http://")
         if address.scheme == "s3":
             # Entries carry checksums, so a SHA-256 of each would only halve the speed.
             options = {"unsigned_payload": True} | _aws_profile(options) | options

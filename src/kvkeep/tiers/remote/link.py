@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ R = TypeVar("R")
 
 _CALLS_AT_ONCE = 48  # a lookup of 32k tokens in an object store is one wave of requests
 _SHORTEST_REST, _LONGEST_REST = 0.25, 8.0  # seconds
+_SLOWEST = 100e6  # bytes a second; a GPU computes KV several times as fast
 _RETRY_EVERY = 0.5
 _STEADY = 30.0  # seconds without a fault, after which earlier ones are forgiven
 
@@ -29,9 +30,12 @@ class Link:
 
     def __init__(self, url: str, faults: Faults) -> None:
         """Raises ValueError if the remote refuses. One that does not answer may yet come up."""
-        self.address, self._faults = Address(url), faults
-        self.timeout = self.address.seconds("timeout", "2s")
-        self.backend = backend_for(self.address, self.timeout)
+        try:
+            self.address, self._faults = Address(url), faults
+            self.timeout = self.address.seconds("timeout", "2s")
+            self.backend = backend_for(self.address, self.timeout)
+        except ValueError as error:
+            raise ValueError(f"remote: {error}") from None
         self.up, self.round_trips = True, 0
         self._rest, self._up_since = _SHORTEST_REST, -_STEADY
         self._changing, self._closed = threading.Lock(), threading.Event()
@@ -42,9 +46,13 @@ class Link:
             self._callers.submit(self.backend.connect).result(self.timeout)
         except RefusedError as error:
             self.close()
-            raise ValueError(f"{self.address}: {error}") from None
+            raise ValueError(f"remote: {self.address}: {error}") from None
         except OSError as error:
             self.fail(error)
+
+    def allowance(self, size: int) -> float:
+        """The seconds that moving `size` bytes may take."""
+        return self.timeout + size / _SLOWEST
 
     def call(self, task: Callable[..., R], *args: object) -> R:
         """Runs one of the back end's methods on this thread. Its fault is reported, and raised."""
@@ -53,7 +61,7 @@ class Link:
         try:
             return task(*args)
         except RefusedError as error:  # if it is full or read-only, reads still work
-            self._faults.report(f"{self.address} refuses a request", error)
+            self._faults.report("the remote refuses a request", f"{self.address}: {error}")
             raise
         except OSError as error:
             self.fail(error)
@@ -72,21 +80,22 @@ class Link:
     def tend(self, task: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         """The same for work that nobody waits for, which may take as long as it makes progress."""
         calls = self._spread(self._chores, task, items)
-        self.wait(calls, self.timeout)
+        self.wait(calls, self.timeout, self._chores)
         return [result for call in calls for result in call.result()]
 
     def do(self, task: Callable[..., R], *args: object, patience: float) -> R:
         """One call, on another thread, since a hung file system would keep this one for ever."""
         call = self._chores.submit(self.call, task, *args)
-        self.wait([call], patience)
+        self.wait([call], patience, self._chores)
         return call.result()
 
-    def wait(self, calls: Sequence[Future[Any]], patience: float) -> None:
-        """Raises TimeoutError if none of the calls ends for `patience` seconds."""
-        pending = set(calls)
-        while pending:
-            done, pending = wait(pending, patience, FIRST_COMPLETED)
-            if not done:
+    def wait(self, calls: Sequence[Future[Any]], patience: float, workers: Workers) -> None:
+        """Raises TimeoutError if the `workers` end no call, of anyone's, for `patience` seconds."""
+        while True:
+            finished = workers.finished
+            if not wait(calls, patience).not_done:
+                return
+            if workers.finished == finished:
                 self._give_up(calls)
 
     def fail(self, cause: OSError) -> None:
@@ -98,7 +107,8 @@ class Link:
         relapsed = time.monotonic() - self._up_since < _STEADY
         self._rest = min(2 * self._rest, _LONGEST_REST) if relapsed else _SHORTEST_REST
         self._faults.report(
-            f"serving without {self.address} until it answers again", str(cause) or "timed out"
+            "serving without the remote; it is used again once it answers",
+            f"{self.address}: {str(cause) or 'no answer'}",
         )
         self._watcher.submit(self._reconnect)
 

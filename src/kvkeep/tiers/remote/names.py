@@ -17,7 +17,7 @@ _NAME = re.compile(ROOT + r"/(\w{16})/(\w{16})/(\w{16})/\w\w/\w+\.(kv(:\d+)?|pos
 class Shelf:
     """Where one tenant's entries of one namespace lie."""
 
-    model: str | None
+    model: str
     namespace: bytes
     tenant: bytes
 
@@ -33,8 +33,8 @@ class Shelf:
         return f"{folder_of(self.model)}/{_short(self.namespace)}/{_short(self.tenant)}"
 
 
-def folder_of(model: str | None) -> str:
-    return f"{ROOT}/{_short(hashlib.sha256((model or '').encode(errors='replace')).digest())}"
+def folder_of(model: str) -> str:
+    return f"{ROOT}/{_short(hashlib.sha256(model.encode(errors='replace')).digest())}"
 
 
 def selects(name: str, namespaces: Collection[bytes] | None, tenant: bytes | None) -> bool:

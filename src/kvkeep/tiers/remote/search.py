@@ -60,19 +60,26 @@ class Search:
 
     def everything(self) -> Mask:
         """Every block that could have a signpost of use."""
-        return self._wanted() & ~self.found
+        wanted = self.sought & ~self.found
+        for gap in stretches(wanted):
+            # The entry with a sought block is listed no earlier than at the anchor before it.
+            earlier = np.flatnonzero(self._anchors[: gap.start + 1])
+            wanted[earlier[-1] if len(earlier) else 0 : gap.start] = True
+        return wanted
 
-    def forward(self, width: int, *, far: bool) -> Mask:
-        """Gaps' first blocks and anchors, up to a gap that is known to stay. `far`: all anchors."""
-        probes = np.zeros(len(self.keys), bool)
-        for gap in stretches(self.everything()):
-            own = np.flatnonzero(self._anchors[gap.start : gap.stop]) + gap.start
-            # The gap may begin on an anchor that is only the way to the blocks that are sought.
-            first = [gap.start, *own[own > gap.start][:1]]
-            if not self.asked[first].all():
-                probes[own if far else first] = True
+    def forward(self, width: int, *, far: bool, to_the_end: bool = True) -> Mask:
+        """The edges of all gaps, or of those before one that stays. `far` adds their anchors."""
+        probes, posts = np.zeros(len(self.keys), bool), np.flatnonzero(self._anchors)
+        for gap in stretches(self.everything() & ~self.found):
+            first, last = np.searchsorted(posts, [gap.start, gap.stop])
+            sought = np.flatnonzero(self.sought[gap.start : gap.stop])[:1] + gap.start
+            around = [*posts[max(first - 1, 0) : first + 1], *posts[last : last + 1]]
+            edges = [gap.start, *sought, gap[-1], *around]
+            if not self.asked[edges].all():
+                probes[edges] = True
+                probes[posts[first:last]] |= far
                 probes[gap.start : min(gap.start + width, gap.stop)] = True
-            elif self.reach is None and self.sought[gap.start : gap.stop].any():
+            elif len(sought) and not to_the_end:
                 break
         return probes
 
@@ -84,15 +91,7 @@ class Search:
             probes[needed] |= self._anchors[needed]
             if width > 1:
                 probes[:end] |= self.forward(1, far=True)[:end]
-        return probes & self.everything()
-
-    def _wanted(self) -> Mask:
-        """The entry with a sought block may be listed no later than at the anchor before it."""
-        wanted = self.sought & ~self.found
-        for stretch in stretches(wanted):
-            earlier = np.flatnonzero(self._anchors[: stretch.start + 1])
-            wanted[earlier[-1] if len(earlier) else 0 : stretch.start] = True
-        return wanted
+        return probes & (self._anchors | ~self.found)
 
     @cached_property
     def _places(self) -> dict[bytes, int]:
@@ -100,15 +99,24 @@ class Search:
         return {self._raw[start : start + KEY_BYTES]: at for at, start in enumerate(starts)}
 
 
-def rounds(searches: Sequence[Search], *, batched: bool) -> Iterator[dict[Search, Mask]]:
-    """The blocks whose signposts to read in each round trip, given what the last one found."""
+def rounds(
+    searches: Sequence[Search], *, batched: bool, thorough: bool
+) -> Iterator[dict[Search, Mask]]:
+    """The blocks whose signposts to read in each round trip, given what the last one found.
+
+    A lookup needs only what makes a hit. An upload is `thorough`, lest it send anything twice.
+    """
     if batched:
         yield {search: search.everything() for search in searches}
+        return
+    if thorough:
+        for width in _FORWARD:
+            yield {search: search.forward(width, far=True) for search in searches}
         return
     whole = [search for search in searches if search.reach is None]
     at_first = {search: search.served for search in whole}
     for width in _FORWARD:  # a miss ends after a request or two
-        yield {s: s.forward(width, far=s.served > at_first[s]) for s in whole}
+        yield {s: s.forward(width, far=s.served > at_first[s], to_the_end=False) for s in whole}
     served = min((search.served for search in whole), default=1.0)
     ends = {s: int(served * len(s.keys) + 1e-6) for s in searches if s.reach is not None}
     for width in _BACKWARD:

@@ -7,13 +7,13 @@ before it to the anchor after it.
 """
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import xxhash
 
 from kvkeep.arrays import Keys, Mask, stretches
-from kvkeep.tiers.entry import Entry, Slot
+from kvkeep.tiers.entry import Entry, Hit, Slot
 
 _SPACING = 64
 _RECORD = struct.Struct("<QH")  # the entry's id, and the length of its label
@@ -25,18 +25,19 @@ def anchors(keys: Keys) -> Mask:
     return chosen
 
 
-def places(keys: Keys, uploaded: Mask) -> Iterator[tuple[int, slice]]:
-    """The blocks that get a signpost after an upload, each with the blocks that it tells of."""
+def of(keys: Keys, hits: Sequence[Hit], uploaded: Mask) -> Iterator[tuple[int, bytes]]:
+    """The blocks that get a signpost after an upload, each with its signpost."""
     posted = anchors(keys) & uploaded
     for run in stretches(uploaded):
         posted[[run[0], run[-1]]] = True
     edges = np.concatenate(([-1], np.flatnonzero(anchors(keys)), [len(keys)]))
     for block in np.flatnonzero(posted).tolist():
         before, after = edges[edges < block][-1], edges[edges > block][0]
-        yield block, slice(max(before, 0), after)
+        near = (hit.slot for hit in hits if hit.at < after and hit.at + hit.length > before)
+        yield block, _encode({slot.id: slot for slot in near}.values())
 
 
-def encode(slots: Iterable[Slot]) -> bytes:
+def _encode(slots: Iterable[Slot]) -> bytes:
     labels = ((slot.id, slot.entry.label()) for slot in slots)
     body = b"".join(_RECORD.pack(id_, len(label)) + label for id_, label in labels)
     return xxhash.xxh3_64_digest(body) + body

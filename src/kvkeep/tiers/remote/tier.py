@@ -10,6 +10,7 @@ import numpy as np
 
 from kvkeep.arrays import KEY_BYTES, Bytes, Keys, Mask
 from kvkeep.faults import Faults
+from kvkeep.metrics.events import Reason
 from kvkeep.tiers.entry import Entry, Slot
 from kvkeep.tiers.files import TRAILER_BYTES
 from kvkeep.tiers.remote import names, signposts
@@ -34,48 +35,63 @@ class RemoteTier:
     def __init__(self, url: str, seal: Seal, faults: Faults) -> None:
         """Raises ValueError for a URL or a password that is wrong."""
         self.link, self._seal, self._faults = Link(url, faults), seal, faults
-        self._backend = self.link.backend
+        self._backend, self._metrics = self.link.backend, faults.metrics
         self._budget = Budget(self._backend.budget) if self._backend.budget else None
         self._seen: Recent[bytes, Slot] = Recent(60)  # by the key of each block
         self._kept: Recent[str, bool] = Recent(60)
         self._lost: Recent[int, bool] = Recent(3600)
 
-    def find(self, searches: Sequence[Search], *, recall: bool = False) -> bool:
+    def find(
+        self, searches: Sequence[Search], *, recall: bool = False, thorough: bool = False
+    ) -> bool:
         """Says whether the remote answered. To `recall` is to trust what was seen a moment ago."""
         if not self.link.up:
             return False
-        deadline, known = time.monotonic() + self.link.timeout, set[int]()
+        began, known = time.monotonic(), set[int]()
+        deadline = began + self.link.timeout
         for search in searches if recall else ():
             seen = filter(None, self._seen.get(_each(search.keys[search.sought])))
             self._learn(search, list({slot.id: slot for slot in seen}.values()), known)
-        with suppress(OSError):
-            for probes in rounds(searches, batched=self._backend.batch > 1):
+        try:
+            for probes in rounds(searches, batched=self._backend.batch > 1, thorough=thorough):
                 self._probe(probes, known, deadline)
-            return True
-        return False
+        except OSError as error:
+            if isinstance(error, TimeoutError):
+                lacking = (search.keys[search.sought & ~search.found] for search in searches)
+                self._metrics.lose(
+                    (keys[:1].tobytes() for keys in lacking if len(keys)), Reason.TOO_SLOW
+                )
+            return False
+        if any(search.asked.any() for search in searches):
+            namespace = searches[0].shelf.namespace
+            self._metrics.time(time.monotonic() - began, namespace, "lookup", self.name)
+        return True
 
     def unseen(self, keys: Keys) -> set[bytes]:
         """The keys that are not known to be on the remote."""
         each = _each(keys)
         return {key for key, slot in zip(each, self._seen.get(each), strict=True) if not slot}
 
-    def read(self, shelf: Shelf, slot: Slot, data: Bytes) -> bytes | None:
-        """Fills `data`, which is not to be trusted until `verify` has seen the result."""
+    def read(self, shelf: Shelf, slot: Slot, data: Bytes, row: int) -> bytes | None:
+        """Fills `data`, which is not to be trusted until `verify` has seen the result.
+
+        `row` is the first block that is wanted, at which a hit ends if this fails.
+        """
         trailer = scratch("trailer", TRAILER_BYTES)
         try:
             if self.link.call(self._backend.read, shelf.entry(slot), data, trailer):
                 return self._seal.proof(slot.entry, trailer.tobytes())
-            self._lost.add({slot.id: True})  # evicted, which is no fault
+            self._lose(slot, [row], Reason.EVICTED)
         except ValueError as error:
-            self._report_damaged(slot, error)
-        except OSError:
-            pass  # the link has reported it
+            self._lose(slot, [row], Reason.DAMAGED, error)
+        except OSError:  # the link has reported it
+            self._metrics.lose([slot.entry.key(row)], Reason.TOO_SLOW)
         return None
 
     def verify(self, slot: Slot, data: Bytes, proof: bytes) -> Mask:
         sound = self._seal.open(slot.entry, data, proof)
         if not sound.all():
-            self._report_damaged(slot, "a checksum differs")
+            self._lose(slot, np.flatnonzero(~sound).tolist(), Reason.DAMAGED, "a checksum differs")
         return sound
 
     def keep(self, search: Search) -> None:
@@ -103,11 +119,10 @@ class RemoteTier:
         """Puts up signposts to entries that the search did not find. Raises OSError."""
         before = search.found.copy()
         self._learn(search, written, set())
-        notes = {}
-        for block, near in signposts.places(search.keys, search.found & ~before):
-            [name] = search.shelf.signposts(search.keys[block : block + 1])
-            hits = (h for h in search.hits if h.at < near.stop and h.at + h.length > near.start)
-            notes[name] = signposts.encode({hit.slot.id: hit.slot for hit in hits}.values())
+        posts = dict(signposts.of(search.keys, search.hits, search.found & ~before))
+        notes = dict(
+            zip(search.shelf.signposts(search.keys[list(posts)]), posts.values(), strict=True)
+        )
         self.link.tend(self._backend.put, list(notes.items()))
         self._kept.add(dict.fromkeys([*notes, *map(search.shelf.entry, written)], True))
 
@@ -123,14 +138,16 @@ class RemoteTier:
                 self._delete(self._budget.excess(stored))
 
     def clear(
-        self, folder: str, namespaces: Collection[bytes] | None, tenant: bytes | None
-    ) -> None:
-        """Raises OSError: whoever asks for entries to go must learn if they stay."""
+        self, model: str | None, namespaces: Collection[bytes] | None, tenant: bytes | None
+    ) -> int:
+        """Returns the bytes freed. Raises OSError: whoever asks must learn if entries stay."""
         try:
-            stored = (item.name for item in self._scan(folder))
-            self._delete([name for name in stored if names.selects(name, namespaces, tenant)])
+            stored = self._scan(names.ROOT if model is None else names.folder_of(model))
+            chosen = [item for item in stored if names.selects(item.name, namespaces, tenant)]
+            self._delete([item.name for item in chosen])
         except OSError as error:
-            raise OSError(f"entries remain on {self.link.address}: {error}") from None
+            raise OSError(f"entries remain on the remote: {error}") from None
+        return sum(item.size for item in chosen)
 
     def close(self) -> None:
         self.link.close()
@@ -171,12 +188,15 @@ class RemoteTier:
             self._kept.clear()
             self._seen.clear()
 
-    def _report_damaged(self, slot: Slot, cause: object) -> None:
+    def _lose(self, slot: Slot, rows: list[int], reason: Reason, cause: object = None) -> None:
+        """The entry is no longer found from here, so the next save uploads its blocks again."""
         self._lost.add({slot.id: True})
-        what = f"an entry on {self.link.address} is damaged, and will be recomputed"
-        self._faults.report(what, cause)
+        self._metrics.lose(map(slot.entry.key, rows), reason)
+        if cause:
+            what = "an entry on the remote is damaged, and will be recomputed"
+            self._faults.report(what, f"{self.link.address}: {cause}")
 
 
 def _each(keys: Keys | bytes) -> list[bytes]:
-    raw = bytes(keys) if isinstance(keys, bytes) else keys.tobytes()
+    raw = keys if isinstance(keys, bytes) else keys.tobytes()
     return [raw[start : start + KEY_BYTES] for start in range(0, len(raw), KEY_BYTES)]

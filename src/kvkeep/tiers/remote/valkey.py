@@ -121,8 +121,8 @@ class Valkey(Backend):
             while cursor != b"0":
                 command = ("SCAN", cursor or 0, "MATCH", f"{{{folder}/*", "COUNT", 4096)
                 [(cursor, keys)] = self._ask([(node, command)])
-                names = (key.decode(errors="replace") for key in keys)
-                yield [Listed(name[1:].replace("}", "")) for name in names]
+                names = (key.decode(errors="replace")[1:].replace("}", "") for key in keys)
+                yield list(map(Listed, names, self._ask([(node, ("STRLEN", k)) for k in keys])))
 
     def delete(self, names: Sequence[str]) -> None:
         self._run([("UNLINK", _key(name)) for name in names])

@@ -1,0 +1,60 @@
+import sys
+import traceback
+
+import pytest
+
+import kvkeep
+from benchmarks.envs import free_port
+from tests.tiers.remote.machines import warnings
+
+SECRET = "hunter2"
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("127.0.0.1:6379", "write a URL such as"),
+        (f"http://:{SECRET}@127.0.0.1", "must begin with one of redis"),
+        (f"redis://:{SECRET}@", "write it as redis://"),
+        (f"redis://:{SECRET}@127.0.0.1/first", "write it as redis://"),
+        (f"redis://:{SECRET}@127.0.0.1:port", "percent-encode"),
+        (f"redis://:{SECRET}/x@127.0.0.1", "percent-encode"),
+        (f"redis://:1/{SECRET}@127.0.0.1", "percent-encode"),
+        (f"redis://:1?{SECRET}@127.0.0.1", "percent-encode"),
+        (f"redis://:1#{SECRET}@127.0.0.1", "percent-encode"),
+        (f"redis://127.0.0.1?password={SECRET}", "password is not an option"),
+        ("redis://127.0.0.1?timeout=soon", "timeout must be above zero"),
+        ("redis://127.0.0.1?expire=0", "expire must be above zero"),
+        (f"s3://id:{SECRET}@bucket", "give credentials in the usual"),
+        ("s3://bucket?budget=much", "budget must be above zero"),
+        ("file://relative/folder", "three slashes"),
+        ("file:///no/such/mount", "cannot create the folder"),
+    ],
+)
+def test_a_wrong_url_is_an_error_without_the_secret(url, cause):
+    with pytest.raises(ValueError, match=f"^remote: .*{cause}") as raised:
+        kvkeep.Store(remote=url)
+    assert SECRET not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("client", "module", "setting", "extra"),
+    [
+        ("redis", "remote.valkey", {"remote": "redis://127.0.0.1"}, "redis"),
+        ("obstore", "remote.bucket", {"remote": "s3://bucket"}, "s3"),
+        ("cryptography.exceptions", "encryption", {"key": "k" * 32}, "encryption"),
+    ],
+)
+def test_a_missing_client_gives_the_install_command(monkeypatch, client, module, setting, extra):
+    monkeypatch.setitem(sys.modules, client, None)
+    monkeypatch.delitem(sys.modules, f"kvkeep.tiers.{module}", raising=False)
+    with pytest.raises(ValueError, match=rf"pip install 'kvkeep\[{extra}\]'"):
+        kvkeep.Store(**setting)
+
+
+def test_a_server_that_is_not_up_yet_is_one_warning(open_, caplog):
+    port = free_port()
+    store = open_(remote=f"redis://:{SECRET}@127.0.0.1:{port}", key=SECRET * 5)
+    [warning] = warnings(caplog)
+    assert f"redis://127.0.0.1:{port}" in warning
+    assert SECRET not in f"{warning} {store.settings} {store._runtime()}"
