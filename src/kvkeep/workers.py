@@ -6,6 +6,7 @@
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -38,12 +39,14 @@ class Workers:
         self._queue.put((_URGENT if urgent else _NORMAL, next(self._order), (future, task, *args)))
         return future
 
-    def stop(self, timeout: float | None = None) -> None:
-        """Ends the threads after the queued tasks, waiting up to `timeout` for each thread."""
+    def stop(self, timeout: float | None = None) -> bool:
+        """Ends the threads after the queued tasks, and says whether all ended within `timeout`."""
         for _ in self._threads:
             self._queue.put((_STOP, next(self._order), None))
+        began = time.monotonic()
         for thread in self._threads:
-            thread.join(timeout)
+            thread.join(timeout and max(began + timeout - time.monotonic(), 0))
+        return not any(thread.is_alive() for thread in self._threads)
 
     def _serve(self) -> None:
         while work := self._queue.get()[2]:

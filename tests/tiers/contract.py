@@ -22,8 +22,8 @@ def saved(store, tokens, salt=None, **engine):
 
 def counted(store, counter, label):
     store.flush()
-    counters = store._runtime().journal.counters()
-    return sum(n for (c, labels), n in counters.items() if c is counter and label in labels)
+    series = store._runtime().journal.counters().get(counter, {})
+    return sum(value for labels, value in series.items() if label in labels)
 
 
 def branch(tokens, at, seed, blocks):

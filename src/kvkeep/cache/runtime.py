@@ -147,8 +147,7 @@ class Runtime:
         self.saver.stop()
         self.copiers.stop()
         # These may be stuck on a disk, but by now they cannot touch an engine's memory.
-        for source in self.sources:
-            source.close()
+        ended = [source.close() for source in self.sources]
         if self.uploads and self.remote:
             self.uploads.stop()
             self.remote.close()
@@ -157,7 +156,8 @@ class Runtime:
             self._reporter.close()
         self.journal.close()
         self.disk.close()
-        self.memory.close()
+        if all(ended):  # a stuck read may yet fill its slot, which must stay ours until we die
+            self.memory.close()
         self._gardener.stop()
         self.write_staging.region.close()
 

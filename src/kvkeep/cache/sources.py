@@ -36,9 +36,11 @@ class Source(ABC):
     @abstractmethod
     def give_up(self) -> None: ...
 
-    def close(self) -> None:
-        self.readers.stop(timeout=0)  # they may be stuck, but cannot touch an engine's memory
+    def close(self) -> bool:
+        """Says whether every reader has ended."""
+        ended = self.readers.stop(timeout=1)
         self.staging.region.close()
+        return ended
 
 
 class DiskSource(Source):
