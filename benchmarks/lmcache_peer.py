@@ -18,8 +18,10 @@ import urllib.request
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
+import redis
 import torch
 import zmq
 from lmcache.integration.vllm import vllm_multi_process_adapter as adapters
@@ -28,6 +30,7 @@ from lmcache.v1.config import LMCacheEngineConfig
 from lmcache.v1.metadata import LMCacheMetadata
 
 from benchmarks.envs import free_port
+from benchmarks.servers import AWS, HOST, bare_bucket
 from benchmarks.workload import BLOCK_TOKENS, HEAD_SIZE, HEADS, LAYERS, Workload, drop_page_cache
 
 _MODEL = "llama-3-8b-shape"
@@ -94,7 +97,9 @@ class _Copier:
 
 
 class Server:
-    def __init__(self, stack: ExitStack, work: Workload, folder: Path | None) -> None:
+    def __init__(
+        self, stack: ExitStack, work: Workload, folder: Path | None, remote: dict | None = None
+    ) -> None:
         self._work, port, self._http_port = work, free_port(), free_port()
         command = (
             f"lmcache server --host 127.0.0.1 --port {port} --http-host 127.0.0.1"
@@ -104,6 +109,8 @@ class Server:
         ).split()
         if folder:
             command += ["--l2-adapter", json.dumps({"type": "fs_native", "base_path": str(folder)})]
+        if remote:
+            command += ["--l2-adapter", json.dumps(remote)]
         self._process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL))
         stack.callback(self._process.terminate)
         _wait_for(self._status, pause=0.1)
@@ -174,6 +181,32 @@ def _round_trip(cache: Engine | Server, work: Workload, folder: Path | None) -> 
     return {"save": saved, "load": loaded}
 
 
+def _remote_round_trip(
+    cache: Server, work: Workload, objects: Callable[[], int]
+) -> dict[str, float]:
+    def save() -> None:
+        cache.save()
+        _wait_for(lambda: objects() >= work.length // _CHUNK_TOKENS)
+
+    saved = work.timed_save(save)
+    cache.leave_on_disk()
+    loaded = work.timed_load(cache.load)
+    cache.forget()
+    return {"save": saved, "load": loaded}
+
+
+def _remote(url: str) -> tuple[dict, Callable[[], int]]:
+    """LMCache's adapter for one of `benchmarks.servers`, and a count of the objects there."""
+    port = int(url.rpartition(":")[2])
+    if url.startswith("redis"):
+        return {"type": "resp", "host": HOST, "port": port}, redis.Redis(HOST, port).dbsize
+    bucket = bare_bucket(url)
+    adapter = {"type": "s3", "s3_endpoint": f"{HOST}:{port}", "s3_region": AWS["AWS_REGION"]}
+    adapter |= {"disable_tls": True, "s3_prefer_http2": False}
+    adapter |= {name.lower(): value for name, value in AWS.items() if "ACCESS" in name}
+    return adapter, lambda: len(bucket.list_with_delimiter()["objects"])
+
+
 def _wait_for(condition: Callable[[], object], pause: float = 0.005) -> None:
     deadline = time.monotonic() + 120
     while not condition():
@@ -195,13 +228,18 @@ def main(answers_fd: str, tier: str, tokens: str) -> None:
     _keep_freed_memory()
     with ExitStack() as stack, os.fdopen(int(answers_fd), "w") as answers:
         modes = {}
-        for name, mode in {"mp": Server, "engine": Engine}.items():
+        if "://" in tier:
+            adapter, objects = _remote(tier)
+            modes["mp"] = partial(
+                _remote_round_trip, Server(stack, work, None, adapter), work, objects
+            )
+        for name, mode in {} if modes else {"mp": Server, "engine": Engine}.items():
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             folder = scratch if tier == "disk" else None
-            modes[name] = (mode(stack, work, folder), work, folder)
+            modes[name] = partial(_round_trip, mode(stack, work, folder), work, folder)
         print("null", file=answers, flush=True)
         for line in sys.stdin:
-            print(json.dumps(_round_trip(*modes[line.strip()])), file=answers, flush=True)
+            print(json.dumps(modes[line.strip()]()), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import obstore
+
 from benchmarks.envs import ROOT
 
 HOST = "127.0.0.1"
@@ -116,24 +118,17 @@ def valkey_cluster() -> Iterator[Server]:
 
 
 @contextmanager
-def seaweedfs() -> Iterator[Server]:
-    import obstore  # noqa: PLC0415 - the peers' environments import this module too
-
+def seaweedfs(*, by_host: bool = False) -> Iterator[Server]:
+    """`by_host` is for clients that name a bucket only in the host: 127.0.0.1 is bucket 127."""
     parts = [
         f"{p}.port{kind}" for p in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
     ]
     ports = dict(zip(parts, _free_ports(len(parts)), strict=True))
-    endpoint = f"http://{HOST}:{ports['s3.port']}"
+    endpoint = f"http://{'localhost' if by_host else HOST}:{ports['s3.port']}"
     keys = {"accessKey": AWS["AWS_ACCESS_KEY_ID"], "secretKey": AWS["AWS_SECRET_ACCESS_KEY"]}
     user = {"name": "kvkeep", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-    bucket = obstore.store.S3Store(
-        BUCKET,
-        endpoint=endpoint,
-        access_key_id=keys["accessKey"],
-        secret_access_key=keys["secretKey"],
-        client_options={"allow_http": True, "timeout": "30s"},
-        retry_config={"max_retries": 0},
-    )
+    url = f"s3://{HOST[:3] if by_host else BUCKET}?endpoint={endpoint}"
+    bucket = bare_bucket(url)
 
     def ready() -> bool:
         with suppress(obstore.exceptions.BaseError, OSError):
@@ -153,13 +148,27 @@ def seaweedfs() -> Iterator[Server]:
             *(f"-filer.localSocket={folder}/filer.sock", f"-s3.localSocket={folder}/s3.sock"),
             *("-master.telemetry=false", "-master.volumeSizeLimitMB=4096", "-volume.max=64"),
             *("-master.raftHashicorp", "-master.electionTimeout=1s", "-filer.maxMB=16"),
-            *(f"-{name}={port}" for name, port in ports.items()),
+            *(["-s3.domainName=0.0.1"] if by_host else []),
+            *(f"-{part}={port}" for part, port in ports.items()),
         ]
         with ExitStack() as stack:
             for port in ports.values():  # a killed server leaves these behind
                 stack.callback(_remove, f"seaweedfs-*-grpc-{port}.sock")
             process = stack.enter_context(_running(Process(command, Path(folder), ready)))
-            yield Server(f"s3://{BUCKET}?endpoint={endpoint}", [ports["s3.port"]], [process], flush)
+            yield Server(url, [ports["s3.port"]], [process], flush)
+
+
+def bare_bucket(url: str) -> obstore.store.S3Store:
+    name, _, endpoint = url.removeprefix("s3://").partition("?endpoint=")
+    return obstore.store.S3Store(
+        name,
+        endpoint=endpoint,
+        access_key_id=AWS["AWS_ACCESS_KEY_ID"],
+        secret_access_key=AWS["AWS_SECRET_ACCESS_KEY"],
+        unsigned_payload=True,
+        client_options={"allow_http": True},
+        retry_config={"max_retries": 0},
+    )
 
 
 @contextmanager

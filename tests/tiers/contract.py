@@ -138,7 +138,7 @@ class RemoteContract(TierContract):
     def test_a_hit_is_promoted(self, open_, tiers):
         tokens, store = prompt(1, 50), open_(**tiers)
         saved(open_(), tokens)
-        assert Engine(store).load(tokens) == Engine(store).load(tokens + [0]) == 50
+        assert Engine(store).load(tokens) == Engine(store).load([*tokens, 0]) == 50
         assert counted(store, Counter.WRITTEN_BYTES, "disk") == 50 * BLOCK_BYTES
         store.close()
         assert Engine(open_(dir=store.settings.dir, remote="")).load(tokens) == 50

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from kvkeep import machine
-from kvkeep.cache import sources, saving
+from kvkeep.cache import saving, sources
 from kvkeep.tiers import files
 from tests.engine import BLOCK_BYTES, Engine, entry_files, prompt, stored_bytes
 

@@ -38,6 +38,12 @@ class Cache:
         """The block size to build chains with."""
         self._introduce()
 
+    @property
+    def longest_wait(self) -> float:
+        """The seconds that a lookup may wait for a remote."""
+        remote = self._runtime().remote
+        return remote.link.timeout if remote and remote.link.up else 0.0
+
     def stored(self, chain: Chain, start: int = 0) -> list[Mask]:
         """For each group, which of its blocks some tier holds.
 

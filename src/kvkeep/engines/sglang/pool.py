@@ -22,6 +22,8 @@ from kvkeep.transfer.choice import mover_for
 
 Keys = Sequence[str]
 
+_CONTEXT = 512  # pages; a remote finds a page by way of those just before it
+
 
 class _Batch(NamedTuple):
     """SGLang moves a prompt in batches, which it cuts from one tensor of slots."""
@@ -51,8 +53,10 @@ class Pool:
         self._caches: dict[Model, Cache] = {}
         self._thread = threading.local()
 
-    def stored(self, model: Model, keys: Keys) -> Mask:
-        return self.cache(model).stored(self._chain(keys))[0]
+    def stored(self, model: Model, keys: Keys, prefix: Keys = ()) -> Mask:
+        before = prefix[-_CONTEXT:] if self._store.settings.remote else ()
+        chain, start = self._chain([*before, *keys]), len(before) * self._page_tokens
+        return self.cache(model).stored(chain, start)[0][len(before) :]
 
     def move(
         self, model: Model, keys: Keys, slots: torch.Tensor, prefix: Keys | None, *, save: bool

@@ -24,7 +24,8 @@ def open_store(extra: Mapping[str, Any]) -> Store:
     memory = Settings.resolve(memory=extra.get("memory")).memory
     if memory is None:
         memory = min(_LARGEST_DEFAULT_MEMORY, int(machine.memory_bytes() * _DEFAULT_MEMORY_SHARE))
-    store = Store(folder or None, memory, extra.get("disk", _max_size(extra)), extra.get("remote"))
+    disk = extra.get("disk", _max_size(extra))
+    store = Store(folder or None, memory, disk, extra.get("remote"), extra.get("key"))
     store.prepare(_LARGEST_DEFAULT_MEMORY)  # first touch would halve the speed of early requests
     return store
 

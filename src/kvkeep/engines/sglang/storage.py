@@ -72,12 +72,12 @@ class KVKeepStorage(HiCacheStorage):  # type: ignore[misc]
         return bool(self.batch_exists([key]))
 
     def batch_exists(self, keys: Keys, extra_info: Info = None) -> int:
-        return leading(self._stored(PoolName.KV, keys))
+        return leading(self._stored(PoolName.KV, keys, extra_info))
 
     def batch_exists_v2(
         self, keys: Keys, pool_transfers: list[PoolTransfer] | None = None, extra_info: Info = None
     ) -> PoolTransferResult:
-        return hit_of(keys, pool_transfers or (), self._stored)
+        return hit_of(keys, pool_transfers or (), partial(self._stored, info=extra_info))
 
     def batch_get_v1(
         self, keys: Keys, host_indices: torch.Tensor, extra_info: Info = None
@@ -175,9 +175,11 @@ class KVKeepStorage(HiCacheStorage):  # type: ignore[misc]
             for pool in filter(None, self._pools.values()):
                 pool.cache(model)
 
-    def _stored(self, name: PoolName, keys: Keys) -> Mask:
+    def _stored(self, name: PoolName, keys: Keys, info: Info = None) -> Mask:
         model, pool = self._identity.current(), self._pools[name]
-        return pool.stored(model, keys) if model and pool else np.full(len(keys), bool(model))
+        if not (model and pool):
+            return np.full(len(keys), bool(model))
+        return pool.stored(model, keys, (info and info.prefix_keys) or ())
 
     def _move(
         self, name: PoolName, keys: Keys, slots: torch.Tensor, info: Info, *, save: bool

@@ -123,7 +123,12 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def has_pending_push_work(self) -> bool:
         """Keeps an idle engine stepping until the workers have reported every save."""
-        return bool(self._scheduler and self._scheduler.holds)
+        events = self._scheduler and self._scheduler.events
+        return bool((self._scheduler and self._scheduler.holds) or (events and events.pending))
+
+    def take_events(self) -> list[Any]:
+        events = self._scheduler and self._scheduler.events
+        return events.take() if events else []
 
     def has_pending_block_frees(self) -> bool:
         return bool(self._scheduler and self._scheduler.holds.will_free_blocks())

@@ -1,4 +1,4 @@
-"""Finds out what every rank has stored, without making vLLM wait for a disk."""
+"""Finds out what every rank has stored, without making vLLM wait for a slow tier."""
 
 import itertools
 import socket
@@ -18,12 +18,17 @@ from kvkeep.store import Store
 from kvkeep.workers import Workers
 
 _PATIENCE = 0.01  # seconds; then the step goes on without the answer
-_DEADLINE = 1.0  # seconds; then the answer is a miss
+_DEADLINE = 1.0  # seconds, on top of a remote's timeout; then the answer is a miss
+_REMOTE_LOOKUPS = 32  # at once
 
 
 def place_of(store: Store) -> tuple[str, str]:
     """Equal for processes that see the same memory tier and the same files."""
     return socket.gethostname(), str(store.settings.dir)
+
+
+def lookup_threads(store: Store) -> Workers:
+    return Workers("lookup", _REMOTE_LOOKUPS if store.settings.remote else 1)
 
 
 def fitted(chain: Chain, cache: Cache) -> Chain:
@@ -35,25 +40,24 @@ def fitted(chain: Chain, cache: Cache) -> Chain:
 class Probe:
     """One question to the caches that this process can see."""
 
-    def __init__(self, thread: Workers, caches: Sequence[Cache], chain: Chain) -> None:
+    def __init__(self, threads: Workers, caches: Sequence[Cache], chain: Chain) -> None:
         self._caches, self._chain = caches, chain
-        self._deadline = time.monotonic() + _DEADLINE
-        busy = thread.waiting
-        self._masks = thread.submit(self._look)
-        wait([self._masks], 0 if busy else _PATIENCE)
+        slow = max((cache.longest_wait for cache in caches), default=0)
+        self._deadline = time.monotonic() + _DEADLINE + slow
+        busy = threads.waiting
+        self._masks = [threads.submit(cache.stored, fitted(chain, cache)) for cache in caches]
+        wait(self._masks, 0 if busy or slow else _PATIENCE)
 
     def poll(self) -> list[Mask] | None:
         """A mask for each group of each cache, or None if it is too early."""
-        if self._masks.done() and not self._masks.cancelled():
-            return self._masks.result()
+        if all(masks.done() and not masks.cancelled() for masks in self._masks):
+            return [mask for masks in self._masks for mask in masks.result()]
         if time.monotonic() < self._deadline:
             return None
-        self._masks.cancel()
+        for masks in self._masks:
+            masks.cancel()
         groups = [group for cache in self._caches for group in cache.layout]
         return [np.zeros(self._chain.tokens // group.block_tokens, bool) for group in groups]
-
-    def _look(self) -> list[Mask]:
-        return [mask for cache in self._caches for mask in cache.stored(fitted(self._chain, cache))]
 
 
 class Lookup:
@@ -83,7 +87,7 @@ class Ranks:
 
     def __init__(self, store: Store, count: int) -> None:
         self._store, self._count = store, count
-        self._thread = Workers("lookup", 1)
+        self._thread = lookup_threads(store)
         self._shards: dict[int, Shard] = {}
         self._caches: list[Cache] = []
         self._remote: dict[int, Shard] = {}
@@ -94,6 +98,10 @@ class Ranks:
         self._open: dict[int, Lookup] = {}
         self.revision: str | None = None
         """None while all ranks have the weights that they started with."""
+
+    def visible(self) -> list[Cache]:
+        """The caches of the ranks that share this process's store."""
+        return self._caches
 
     def known(self) -> bool:
         """If they are not, the next step asks the ranks to introduce themselves."""

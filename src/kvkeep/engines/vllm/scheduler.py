@@ -10,6 +10,7 @@ import numpy as np
 
 from kvkeep.arrays import Ints
 from kvkeep.cache.job import NO_BLOCK
+from kvkeep.engines.vllm.events import Events
 from kvkeep.engines.vllm.holds import Holds
 from kvkeep.engines.vllm.keys import Hashing, RequestKeys
 from kvkeep.engines.vllm.lookups import Lookup, Ranks
@@ -58,6 +59,9 @@ class Scheduler:
         self._store, self._manager, self._groups, self._hashing = store, manager, groups, hashing
         self._ranks, self.holds, self._saves = Ranks(store, ranks), Holds(manager, ranks), saves
         self._resumes_anywhere = resumes_anywhere
+        self.events = None
+        if manager.enable_kv_cache_events:
+            self.events = Events(groups, manager.block_pool.hash_block_size, self._ranks.visible)
         self._hasher = Workers("adapter", 1)
         self._requests: dict[str, _Progress] = {}
         self._step = Step(1)
@@ -128,6 +132,8 @@ class Scheduler:
         self._ranks.receive(report)
         for number in report.saved:
             self.holds.copied(number)
+            if self.events:
+                self.events.saved(number)
         for request_id in report.failed:
             if progress := self._requests.get(request_id):
                 progress.load_failed, progress.saved = True, 0
@@ -137,6 +143,9 @@ class Scheduler:
     def finish(self, request: Any) -> None:
         progress = self._requests.pop(request.request_id, None)
         if progress and progress.loaded is None:
+            if self.events:  # it may have been a whole hit, which saves nothing
+                chain = progress.keys.chain(request.num_tokens, self._ranks.revision)
+                self.events.watch(request, chain)
             self._save(progress, request.num_computed_tokens - request.num_in_flight_tokens)
 
     def reset(self) -> None:
@@ -146,6 +155,8 @@ class Scheduler:
         self._forget_weights(was_reset=True)
 
     def close(self) -> None:
+        if self.events:
+            self.events.close()
         self._ranks.close()
         self._hasher.stop(timeout=0)
 
@@ -192,6 +203,8 @@ class Scheduler:
             number = next(self._save_numbers)
             self.holds.take(number, block_ids)
             chain = progress.keys.chain(stop, self._ranks.revision)
+            if self.events:
+                self.events.watch(progress.request, chain, number)
             self._step.saves[number] = Job(chain, tables, progress.keys.adapter, progress.since)
 
     def _tables(self, request: Any, start: int, stop: int) -> list[Ints]:

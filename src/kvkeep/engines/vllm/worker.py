@@ -9,14 +9,13 @@ import torch
 
 from kvkeep.cache.job import Blocks
 from kvkeep.engines.vllm.hooks import wrap
-from kvkeep.engines.vllm.lookups import Probe, fitted, place_of
+from kvkeep.engines.vllm.lookups import Probe, fitted, lookup_threads, place_of
 from kvkeep.engines.vllm.messages import Job, LayerGroup, Load, Report, Shard, Step
 from kvkeep.engines.vllm.weights import Adapters, Weights
 from kvkeep.identity.model import Model
 from kvkeep.layout.pages import Pages
 from kvkeep.store import Store
 from kvkeep.transfer.choice import mover_for
-from kvkeep.workers import Workers
 
 log = logging.getLogger("kvkeep")
 
@@ -51,7 +50,7 @@ class Worker:
         self._unstarted: dict[int, Job] = {}
         self._saves: dict[int, Future[int]] = {}
         self._probes: dict[int, Probe] = {}
-        self._prober = Workers("lookup", 1)
+        self._prober = lookup_threads(store)
 
         self._weights = Weights(engine, str(model.weights), files_digest, self._next_step)
         loras = getattr(engine.model_runner, "lora_manager", None)

@@ -1,0 +1,58 @@
+"""What a link with 20 ms of added delay costs, in round trips: the added time over the delay."""
+
+import random
+import statistics
+
+import torch
+
+from benchmarks import servers
+from benchmarks.remotes import machine
+from benchmarks.report import Row
+from benchmarks.workload import BLOCK_TOKENS, Workload, seconds
+from kvkeep import Model
+
+_DELAY, _ROUNDS = 0.02, 5
+_TOKENS, _SAVED_AT_ONCE = 32768, 512  # 64 entries, and small, so that bandwidth plays no part
+_MODEL = Model("small-blocks", "none")
+_GOALS = {"Redis": {"lookup": 3, "miss": 3}, "S3": {}}
+_A_FEW = 8
+
+
+def run() -> list[Row]:
+    rows = []
+    for name, start in {"Redis": servers.valkey, "S3": servers.seaweedfs}.items():
+        with start() as server:
+            near, far = (_times(server, delay) for delay in (0, _DELAY))
+        for what in near:
+            trips, most = (far[what] - near[what]) / _DELAY, _GOALS[name].get(what, _A_FEW)
+            title = f"{name}, 32k tokens in 64 entries: {what}"
+            rows.append(Row(title, "round trips", trips, goal=f"≤ {most}", met=trips <= most))
+            rows.append(Row(f"{title}, no delay", "ms", near[what] * 1000))
+    return rows
+
+
+def _times(server: servers.Server, delay: float) -> dict[str, float]:
+    blocks, samples = range(_TOKENS // BLOCK_TOKENS), []
+    layers, work = [torch.zeros(len(blocks), 1024, dtype=torch.uint8)], Workload(256)
+    with (
+        servers.delayed(server.ports[0], delay) as port,
+        machine(server.url, work) as writer,
+        machine(server.url.replace(str(server.ports[0]), str(port)), work) as reader,
+    ):
+        saving, loading = writer.bind(layers, _MODEL), reader.bind(layers, _MODEL)
+
+        def turn(tokens: list[int]) -> dict[str, float]:
+            miss = seconds(lambda: loading.lookup(tokens))
+            for length in range(_SAVED_AT_ONCE, _TOKENS + 1, _SAVED_AT_ONCE):
+                saving.save(tokens[:length], blocks).result()
+            writer.flush()
+            found = []
+            lookup = seconds(lambda: found.append(loading.lookup(tokens)))
+            load = seconds(lambda: found.append(loading.load(tokens, blocks).result()))
+            if found != [_TOKENS] * 2:
+                raise AssertionError(f"of {_TOKENS} tokens, {found} were found and loaded")
+            return {"miss": miss, "lookup": lookup, "load": load}
+
+        for _ in range(1 + _ROUNDS):  # the first opens the connections
+            samples.append(turn(random.choices(range(128_000), k=_TOKENS)))
+    return {what: statistics.median(s[what] for s in samples[1:]) for what in samples[0]}

@@ -1,0 +1,21 @@
+"""Saves to SeaweedFS until `flush` returns, and loads by another store."""
+
+import obstore
+
+from benchmarks import servers
+from benchmarks.remotes import throughput
+from benchmarks.report import Row
+from benchmarks.workload import Workload
+
+
+def run() -> list[Row]:
+    with servers.seaweedfs(by_host=True) as server:
+        bucket = servers.bare_bucket(server.url)
+
+        def put(name: str, value: memoryview) -> None:
+            bucket.put(name, obstore.Bytes(value), use_multipart=False)
+
+        def get(name: str) -> int:
+            return len(bucket.get(name).bytes())
+
+        return throughput("S3", server, Workload(2048), 8 << 20, put, get)
