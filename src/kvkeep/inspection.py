@@ -42,6 +42,10 @@ class Inspection:
             Runtime(replace(settings, remote=None), visiting=True),
         )
 
+    @property
+    def has_remote(self) -> bool:
+        return self._settings.remote is not None
+
     def snapshot(self) -> Snapshot:
         known, usage = self._runtime.journal.models(), []
         tiers = [tier for tier in (self._runtime.memory, self._runtime.disk) if tier]

@@ -185,9 +185,10 @@ class Save:
     def _upload(self, uploads: Uploads) -> None:
         drop = partial(self._runtime.write_behind.drop, self._ticket)
         if self._runtime.memory or self._runtime.disk:
-            # Without their movers, or the queue would keep the engine's tensors alive.
-            lanes = (replace(lane, mover=None, fence=None) for lane in self._kept)
-            uploads.submit(dict(zip(lanes, self._kept.values(), strict=True)), drop)
+            # Another rank uploads a lane that has no mover. The queue must keep no tensors alive.
+            own = {lane: kept for lane, kept in self._kept.items() if lane.mover and kept.any()}
+            if own:
+                uploads.submit({replace(ln, mover=None, fence=None): own[ln] for ln in own}, drop)
             return
         upload = uploads.send(
             {lane: np.ones(len(lane.keys), bool) for lane in self._lanes}, self._parcels

@@ -52,12 +52,12 @@ def clear(
     """Remove stored KV: all of it, or what meets every condition.
 
     It is safe while engines run, and leaves the statistics. It asks only on a terminal, and only
-    before it removes everything.
+    before it removes everything. It reaches the remote too, unless an age is given.
     """
     if (model, salt, age) == (None, None, None) and not yes and _can_ask():
         _confirm(folder)
     with inspecting(folder) as inspection:
-        if model is not None:
+        if model is not None and not inspection.has_remote:  # there, it may be another machine's
             require_model(inspection, model)
         freed = inspection.clear(model, salt, age)
         for name in inspection.without_tenants() if salt is not None else ():
@@ -80,6 +80,9 @@ def _can_ask() -> bool:
 def _confirm(folder: str | None) -> None:
     with inspecting(folder) as inspection:
         snapshot = inspection.snapshot()
-    if held := max((snapshot.used(tier=tier) for tier in snapshot.budgets), default=0):
+    if inspection.has_remote:
+        question = "Remove all KV here, and all that every machine has put on the remote?"
+        click.confirm(question, abort=True, err=True)
+    elif held := max((snapshot.used(tier=tier) for tier in snapshot.budgets), default=0):
         question = f"Remove all {format_size(held)} of KV in {printable(inspection.dir)}?"
         click.confirm(question, abort=True, err=True)

@@ -4,9 +4,6 @@ import threading
 from contextlib import ExitStack
 
 import pytest
-from tests.integration.vllm.models import prompt
-from tests.integration.vllm.rig import FULL, STATE, WINDOW
-from tests.integration.vllm.serving import ask, own_warm_answer, serve
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockStored
 
@@ -14,6 +11,9 @@ import kvkeep
 from benchmarks import servers
 from kvkeep.tiers.remote.shared_folder import SharedFolder
 from tests.integration.vllm import rig
+from tests.integration.vllm.models import prompt
+from tests.integration.vllm.rig import FULL, STATE, WINDOW
+from tests.integration.vllm.serving import ask, own_warm_answer, serve
 
 PROMPT, HIT = prompt(0, 300), 288
 
