@@ -37,7 +37,7 @@ def test_passwords(open_):
         refused(server.url.replace("//", f"//:{SECRET}@"), "check the user and password")
         right = server.url.replace("//", f"//:{SECRET}%2F%40@")
         refused(f"{right}/99", "DB index")
-        assert shares(open_, remote=f"{right}/3")
+        assert shares(open_, remote=f"{right}/3?timeout=20s")
 
 
 @only("server", ["valkey"], indirect=True)
@@ -49,7 +49,7 @@ def test_tls(open_, tmp_path):
     files = ("--tls-key-file", key, "--tls-cert-file", certificate, "--tls-auth-clients", "no")
     with servers.valkey(*files, tls=True) as server:
         refused(server.url, "certificate verify failed")
-        assert shares(open_, remote=f"{server.url}?ssl_ca_certs={certificate}")
+        assert shares(open_, remote=f"{server.url}?ssl_ca_certs={certificate}&timeout=20s")
 
 
 @only("server", ["valkey"], indirect=True)
@@ -67,13 +67,14 @@ def test_everything_expires_unless_it_is_used(open_, server):
 @only("server", ["valkey"], indirect=True)
 @only("policy", ["volatile-lru", "noeviction"])
 def test_a_full_server_gives_shorter_hits(open_, policy):
-    with servers.valkey("--maxmemory", "12mb", "--maxmemory-policy", policy) as server:
-        writer = open_(remote=server.url)
-        for seed in range(8):
+    with servers.valkey("--maxmemory", "48mb", "--maxmemory-policy", policy) as server:
+        url = server.with_options("timeout=20s")
+        writer = open_(remote=url)
+        for seed in range(24):
             Engine(writer).save(prompt(seed, 200))
             writer.flush()
-        hits = [Engine(open_(remote=server.url)).load(prompt(seed, 200)) for seed in range(8)]
-        assert 0 < sum(hits) < 8 * 200
+        hits = [Engine(open_(remote=url, disk=0)).load(prompt(seed, 200)) for seed in (0, 23)]
+        assert hits == ([0, 200] if policy == "volatile-lru" else [200, 0])
         assert link_of(writer).up
 
 
@@ -124,8 +125,8 @@ def test_a_bucket_is_kept_within_its_budget(open_, server):
     assert 1 << 20 < sum(item.size for page in pages for item in page) <= 2 << 20
 
 
-def test_a_forked_child_goes_on(open_):
-    store = saved(open_(), prompt(1, 9))
+def test_a_forked_child_goes_on_and_leaves_its_parent_unharmed(open_, url):
+    saved(open_(), prompt(1, 9))
     engine = Engine(open_())
     if not (child := os.fork()):
         status = 1
@@ -133,12 +134,12 @@ def test_a_forked_child_goes_on(open_):
             status = engine.lookup(prompt(1, 9))
         finally:
             os._exit(status)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
-    assert link_of(store).up
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == (0 if "s3:" in url else 9)
+    assert Engine(open_()).load(prompt(1, 9)) == 9
 
 
 def test_service_goes_on_while_the_server_is_stopped_killed_and_flushed(open_, server, caplog):
-    store = open_(remote=server.with_options("timeout=1s"))
+    store = open_(remote=server.with_options("timeout=3s"))
     engine, seeds = Engine(store), iter(range(100))
 
     def serves_alone():

@@ -75,8 +75,7 @@ def test_bytes_that_left_memory_during_their_upload_are_never_offered(open_, han
         engine.save(prompt(seed, 60))
     over.set()
     assert store.flush() == 2
-    assert [Engine(open_()).load(prompt(seed, 60)) for seed in (1, 2)] == [0, 60]
-    assert Engine(open_()).load(prompt(0, 60)) < 60
+    assert [Engine(open_()).load(prompt(seed, 60)) == 60 for seed in range(3)] == [0, 0, 1]
 
 
 def test_a_full_remote_is_still_read(open_, monkeypatch, caplog):

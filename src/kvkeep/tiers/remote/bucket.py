@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import obstore
@@ -22,6 +22,8 @@ _PAGE = 1000
 
 
 class Bucket(Backend):
+    _first_process: ClassVar[int | None] = None
+
     def __init__(self, address: Address, timeout: float) -> None:
         if not address.host or address.port or address.user or address.password:
             raise ValueError(
@@ -51,6 +53,10 @@ class Bucket(Backend):
             raise ValueError(str(error).splitlines()[0]) from None
 
     def connect(self) -> None:
+        # A forked child shares obstore's event loop, and a request from it would crash the parent.
+        Bucket._first_process = Bucket._first_process or os.getpid()
+        if Bucket._first_process != os.getpid():
+            raise ConnectionError("its client does not survive a fork: start processes with spawn")
         with _translating():  # unlike a read, this tells a missing bucket from a missing object
             self._store.list_with_delimiter("kvkeep-probe")
 

@@ -48,11 +48,13 @@ class Valkey(Backend):
             "max_connections": _MOST_CONNECTIONS,
             "retry": Retry(NoBackoff(), 0),
             "protocol": 2,  # has no messages but replies, which `read` relies on
-            "driver_info": None,  # saves each new connection a round trip
         }
         if address.scheme in ("rediss", "valkeys"):
             given = [name for name in _TLS_OPTIONS if name in address.options]
             self._options |= {"ssl": True} | {name: address.options.pop(name) for name in given}
+        else:
+            # Saves a new connection a round trip. Under TLS, that one reads the session tickets.
+            self._options["driver_info"] = None
         address.refuse_other_options(f"timeout, expire and, with TLS, {', '.join(_TLS_OPTIONS)}")
         self._seed = redis.Redis(db=self._database, **self._options)
         self._cluster: redis.RedisCluster | None = None
