@@ -206,3 +206,20 @@ def test_a_new_weight_version_misses(server):
     server.ask(prompt("version"))
     server.call("/update_weight_version", {"new_version": "2"})
     assert_misses_then_hits(server, prompt("version"))
+
+
+def test_another_machine_hits_through_a_remote_from_any_page(server, tmp_path):
+    def become(machine):
+        server.detach()
+        remote = f"{(tmp_path / 'shared').as_uri()}?timeout=20s"
+        server.attach(EXTRA_CONFIG | {"dir": str(tmp_path / machine), "remote": remote})
+
+    tokens = prompt("remote")
+    become("one")
+    computed = server.ask(tokens)
+    become("other")
+    assert server.ask(tokens[: 5 * PAGE + 1]).from_storage == 5 * PAGE
+    restored = server.generate(tokens)
+    reattach(server)
+    assert restored.from_storage == RESTORABLE - 5 * PAGE
+    assert restored.agrees_with(computed)
