@@ -90,7 +90,7 @@ def test_routers_learn_of_stored_and_removed_blocks(start, tmp_path):
     serve_until(lambda: not held["CPU"] and not held["STORAGE"])
 
 
-def test_two_servers_share_a_prefix_and_outlive_valkey(llama, tmp_path):
+def test_real_engines_share_a_prefix_and_outlive_valkey(llama, tmp_path):
     with ExitStack() as stack:
         valkey = stack.enter_context(servers.valkey())
         one, other = engines = [
