@@ -97,7 +97,7 @@ class Bucket(Backend):
     def _fetch(self, name: str, sizes: Sequence[int]) -> Bytes | None:
         with _translating(), suppress(FileNotFoundError):
             if (found := self._store.get(name)).meta["size"] in sizes:
-                return np.frombuffer(found.bytes(), np.uint8)
+                return np.frombuffer(memoryview(found.bytes()), np.uint8)
         return None
 
     def _size(self, name: str) -> int:

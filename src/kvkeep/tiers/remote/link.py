@@ -85,7 +85,7 @@ class Link:
 
     def do(self, task: Callable[..., R], *args: object, patience: float) -> R:
         """One call, on another thread, since a hung file system would keep this one for ever."""
-        call = self._chores.submit(self.call, task, *args)
+        call: Future[R] = self._chores.submit(self.call, task, *args)
         self.wait([call], patience, self._chores)
         return call.result()
 

@@ -31,6 +31,7 @@ _Command = tuple[Any, ...]
 class Valkey(Backend):
     batch = 1 << 16
     streams = 16
+    senders = 4  # a server reads requests on one thread, and more only crowd its caches
 
     def __init__(self, address: Address, timeout: float) -> None:
         database = address.path.strip("/") or "0"
@@ -57,7 +58,7 @@ class Valkey(Backend):
             self._options["driver_info"] = None
         address.refuse_other_options(f"timeout, expire and, with TLS, {', '.join(_TLS_OPTIONS)}")
         self._seed = redis.Redis(db=self._database, **self._options)
-        self._cluster: redis.RedisCluster | None = None
+        self._cluster: Any = None
         self._met = False
 
     def connect(self) -> None:
