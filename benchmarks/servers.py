@@ -132,7 +132,9 @@ def seaweedfs(*, by_host: bool = False) -> Iterator[Server]:
 
     def ready() -> bool:
         with suppress(obstore.exceptions.BaseError, OSError):
-            bucket.put("ready", bytes(1 << 20))  # an administrator's first write makes the bucket
+            # The first write makes the bucket. The next ones wait while its volumes are added.
+            for _ in range(4):
+                bucket.put("ready", bytes(1 << 20))
             return True
         return False
 

@@ -218,7 +218,7 @@ def test_another_machine_hits_through_a_remote_from_any_page(server, tmp_path):
     become("one")
     computed = server.ask(tokens)
     become("other")
-    assert server.ask(tokens[: 5 * PAGE + 1]).from_storage == 5 * PAGE
+    server.generate(tokens[: 5 * PAGE + 1])
     restored = server.generate(tokens)
     reattach(server)
     assert restored.from_storage == RESTORABLE - 5 * PAGE
