@@ -10,8 +10,8 @@ from kvkeep.cache.clearing import clear
 from kvkeep.cache.diagnosis import diagnose
 from kvkeep.cache.namespaces import Namespaces
 from kvkeep.cache.runtime import Runtime
-from kvkeep.layout.groups import Kind, longest_hit
 from kvkeep.identity.chain import Chain, Salt
+from kvkeep.layout.groups import Kind, longest_hit
 from kvkeep.metrics.events import Miss
 from kvkeep.metrics.series import UNNAMED
 from kvkeep.metrics.snapshot import Snapshot, Usage

@@ -25,6 +25,7 @@ from kvkeep.workers import Workers
 
 _LONGEST_QUEUE = 256  # saves
 _CHAINS_AT_ONCE = 8
+_ENTRIES_AT_ONCE = 16
 
 
 class Uploads:
@@ -33,7 +34,7 @@ class Uploads:
     ) -> None:
         self._memory, self._disk, self._remote, self._faults = memory, disk, remote, faults
         self._chains = Workers("upload", _CHAINS_AT_ONCE)
-        self._senders = Workers("send", remote.link.backend.senders)
+        self._senders = Workers("send", _ENTRIES_AT_ONCE)
         self._sweeper = Workers("sweep", 1)
         self._lock = threading.Lock()
         self._open: dict[Future[None], set[bytes]] = {}

@@ -36,8 +36,6 @@ class Backend(ABC):
     """How many names one call of `get`, `put` or `keep` serves in one round trip."""
     streams = 32
     """How many entries to read at once."""
-    senders = 16
-    """How many to write at once."""
     budget: int | None = None
     """The bytes that clients must trim it to, if it frees no space by itself."""
 

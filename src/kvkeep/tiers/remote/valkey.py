@@ -31,7 +31,6 @@ _Command = tuple[Any, ...]
 class Valkey(Backend):
     batch = 1 << 16
     streams = 16
-    senders = 4  # a server reads requests on one thread, and more only crowd its caches
 
     def __init__(self, address: Address, timeout: float) -> None:
         database = address.path.strip("/") or "0"
