@@ -14,6 +14,12 @@ class Apart(CPUWorker):
             os.environ["KVKEEP_DIR"] += f"-{self.rank}"
 
 
-class Warm(CPUWorker):
-    def _should_warm_up_model(self):
-        return True  # the CPU build skips this in eager mode, but a later stage cannot run without
+class Stage(CPUWorker):
+    """In eager mode, the CPU build skips the warm-up that gives a later stage its input buffers."""
+
+    def load_model(self, *args, **kwargs):
+        super().load_model(*args, **kwargs)
+        runner = self.model_runner
+        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+            runner.max_num_tokens, self.model_config.dtype, runner.device
+        )

@@ -24,7 +24,7 @@ def test_tensor_parallel_ranks_with_separate_folders(llama, tmp_path):
 
 
 def test_pipeline_stages(llama, tmp_path):
-    options = ("--pipeline-parallel-size", 2, "--worker-cls", "tests.integration.vllm.ranks.Warm")
+    options = ("--pipeline-parallel-size", 2, "--worker-cls", "tests.integration.vllm.ranks.Stage")
     with serve(llama, tmp_path / "store", tmp_path / "log", *options, **ONE_THREAD) as server:
         warm = own_warm_answer(server, prompt(0))
         assert ask_after_reset(server, prompt(0)) == warm
