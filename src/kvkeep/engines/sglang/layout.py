@@ -27,7 +27,7 @@ def flat_pages(views: dict[str, torch.Tensor], rows: torch.Tensor) -> Pages:
     """Pages laid out like `views`, over the bytes `rows`, which hold one flat page each."""
     shapes = [view.shape[1:] for view in views.values()]
     columns = torch.split(rows, [math.prod(shape) for shape in shapes], dim=1)
-    members = (column.unflatten(1, shape) for column, shape in zip(columns, shapes, strict=True))
+    members = (torch.unflatten(c, 1, shape) for c, shape in zip(columns, shapes, strict=True))
     return Pages(dict(zip(views, members, strict=True)))
 
 
