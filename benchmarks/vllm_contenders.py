@@ -19,7 +19,6 @@ ALL = (ALONE, KVKEEP, LMCACHE)
 # In float32, because a CPU without bfloat16 instructions takes ten times as long over that.
 _SERVE = "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32"
 _BYTES_A_TOKEN = 30 * 3 * 64 * 2 * 4
-_MEMORY_GIB = 1
 # The worker runs in the engine's process, as with one GPU. Otherwise the engine spins while it
 # waits, which on two cores makes times vary twofold.
 _ONE_WORKER = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -73,7 +72,7 @@ def warm_row(what: str, ms: dict[str, float]) -> Row:
 
 @contextmanager
 def serving(
-    folder: Path, own_tokens: dict[str, int], *, lmcache_disk: bool = False
+    folder: Path, own_tokens: dict[str, int], *, memory_mib: int = 1024, lmcache_disk: bool = False
 ) -> Iterator[dict[str, Server]]:
     """Starts the contenders named in `own_tokens`, with that much room in vLLM's own cache.
 
@@ -87,9 +86,9 @@ def serving(
             if name == KVKEEP:
                 command = ["kvkeep", "run", *command]
             elif name == LMCACHE:
-                port = stack.enter_context(_lmcache_server(folder, lmcache_disk))
+                port = stack.enter_context(_lmcache_server(folder, memory_mib, lmcache_disk))
                 command += ["--kv-transfer-config", _lmcache_connector(port)]
-            store = {"KVKEEP_DIR": str(folder / "kvkeep"), "KVKEEP_MEMORY": f"{_MEMORY_GIB}GiB"}
+            store = {"KVKEEP_DIR": str(folder / "kvkeep"), "KVKEEP_MEMORY": f"{memory_mib}MiB"}
             servers[name] = Server(command, folder / f"{name}.log", **store | _ONE_WORKER)
             stack.push(servers[name])
         stack.callback(lambda: [server.terminate() for server in servers.values()])
@@ -105,11 +104,11 @@ def serving(
 
 
 @contextmanager
-def _lmcache_server(folder: Path, disk: bool) -> Iterator[int]:
+def _lmcache_server(folder: Path, memory_mib: int, disk: bool) -> Iterator[int]:
     port = envs.free_port()
     command = (
         f"lmcache server --host 127.0.0.1 --port {port} --http-host 127.0.0.1"
-        f" --http-port {envs.free_port()} --l1-size-gb {_MEMORY_GIB} --no-l1-use-lazy"
+        f" --http-port {envs.free_port()} --l1-size-gb {memory_mib / 1024} --no-l1-use-lazy"
         " --eviction-policy LRU --supported-transfer-mode engine_driven"
         f" --shm-name lmcache_{port} --disable-observability"
     ).split()

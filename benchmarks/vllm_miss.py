@@ -3,7 +3,6 @@
 import itertools
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +12,9 @@ from benchmarks.report import Row
 from benchmarks.vllm_server import Server
 
 _LENGTHS, _ANSWER = (256, 300, 400), 8
-_ROUNDS = 7
+_SAMPLING = {"max_tokens": _ANSWER, "temperature": 0, "ignore_eos": True}
+_ROUNDS = 13
+_MEMORY_MIB = 128  # soon full and evicting, as in a server that has run for a while
 _seeds = itertools.count()
 
 
@@ -21,15 +22,16 @@ def _round(server: Server) -> dict[str, float]:
     prompts = [vllm.prompt(next(_seeds), length) for length in _LENGTHS]
     vllm.settle()
     started = time.perf_counter()
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        list(pool.map(partial(vllm.ask, server, tokens=_ANSWER), prompts))
+    server.post("/v1/completions", model="model", prompt=prompts, **_SAMPLING)
     return {"tokens/s": (sum(_LENGTHS) + len(_LENGTHS) * _ANSWER) / (time.perf_counter() - started)}
 
 
 def run() -> list[Row]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        vllm.serving(Path(folder), dict.fromkeys(vllm.ALL, 4096)) as servers,
+        vllm.serving(
+            Path(folder), dict.fromkeys(vllm.ALL, 4096), memory_mib=_MEMORY_MIB
+        ) as servers,
     ):
         rounds = {name: partial(_round, server) for name, server in servers.items()}
         speed = contest.medians(rounds, _ROUNDS)["tokens/s"]
