@@ -140,3 +140,8 @@ def test_a_file_in_place_of_the_folder_is_an_error(folder):
     folder.touch()
     with pytest.raises(ValueError, match="is not a folder"):
         kvkeep.Store(folder)
+
+
+def test_an_exit_handler_that_runs_after_the_stores_own_does_not_hang():
+    code = "import atexit, kvkeep; atexit.register(lambda: print(s.flush())); s = kvkeep.Store()"
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b"0\n"

@@ -10,6 +10,8 @@ Keys = NDArray[np.int64]
 """One 128-bit key a row, as two little-endian halves."""
 
 KEY_BYTES = 16
+FAMILY_BYTES = 4
+"""The namespaces of one model's shards and groups start alike for this long."""
 
 
 def as_keys(raw: bytes) -> Keys:

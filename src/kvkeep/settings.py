@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import humanfriendly
 import platformdirs
 
 _SMALLEST_BUDGET = 4096
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*([kmgtp]i?)?(?:b|bytes?)?")
 _SHORTEST_KEY = 32
 
 
@@ -71,11 +73,10 @@ def _folder(value: object) -> Path:
 
 
 def _size(value: object) -> int:
-    try:
-        size: int = humanfriendly.parse_size(str(value))
-    except humanfriendly.InvalidSize:
-        size = -1
-    if size != 0 and not _SMALLEST_BUDGET <= size < 2**62:
+    # The library would take any word for the unit of its first letter, and "Gi" for "GB".
+    typed = _SIZE.fullmatch(str(value).strip().lower())
+    size: int = humanfriendly.parse_size(f"{typed[1]} {typed[2] or ''}b") if typed else -1
+    if not (typed and float(typed[1]) == 0) and not _SMALLEST_BUDGET <= size < 2**62:
         raise ValueError(f"{value!r} is not a usable size: write one like '20GiB', or 0 for off")
     return size
 

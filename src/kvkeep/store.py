@@ -101,6 +101,10 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _end(self, runtime: Runtime) -> None:
+        self.closed = True
+        runtime.close()
+
     def _runtime(self) -> Runtime:
         if self.closed:
             raise ValueError("the store is closed: open a new kvkeep.Store")
@@ -109,5 +113,5 @@ class Store:
             if pid not in self._runtimes:
                 runtime = Runtime(self.settings)
                 # Unlike `atexit`, this also runs when a multiprocessing worker ends.
-                self._runtimes[pid] = runtime, Finalize(None, runtime.close, exitpriority=0)
+                self._runtimes[pid] = runtime, Finalize(None, self._end, (runtime,), exitpriority=0)
             return self._runtimes[pid][0]

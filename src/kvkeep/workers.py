@@ -19,6 +19,7 @@ _URGENT, _NORMAL, _STOP = range(3)
 class Workers:
     def __init__(self, name: str, count: int) -> None:
         self.count, self.finished = count, 0
+        self._stopping = False
         self._order = itertools.count()
         self._queue: queue.PriorityQueue[tuple[int, int, Any]] = queue.PriorityQueue()
         # All start now: from Python 3.12 on, no thread can start during exit.
@@ -36,11 +37,17 @@ class Workers:
     def submit(self, task: Callable[..., T], *args: object, urgent: bool = False) -> Future[T]:
         """Tasks start in the order of submission, the urgent ones first."""
         future: Future[T] = Future()
-        self._queue.put((_URGENT if urgent else _NORMAL, next(self._order), (future, task, *args)))
+        if self._stopping:  # no thread may be left, and somebody would wait for ever
+            fulfil(future, task, *args)
+        else:
+            self._queue.put(
+                (_URGENT if urgent else _NORMAL, next(self._order), (future, task, *args))
+            )
         return future
 
     def stop(self, timeout: float | None = None) -> bool:
         """Ends the threads after the queued tasks, and says whether all ended within `timeout`."""
+        self._stopping = True
         for _ in self._threads:
             self._queue.put((_STOP, next(self._order), None))
         began = time.monotonic()

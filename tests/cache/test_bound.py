@@ -1,5 +1,6 @@
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -155,3 +156,21 @@ def test_a_prompt_shorter_than_a_block_is_no_error(open_store):
     assert [cache.save([1], []).result(), cache.lookup([]), cache.load([1], [0]).result()] == [
         0
     ] * 3
+
+
+def test_memory_that_has_moved_is_refused(open_store):
+    engine = Engine(open_store())
+    engine.memory.share_memory_()
+    with pytest.raises(ValueError, match="has moved: bind the layers again"):
+        engine.save(PROMPT)
+
+
+def test_numpy_integers_are_integers(open_store):
+    store, layers, (zero, one) = open_store(), [noise(8, 4)], np.arange(2)
+    store.bind(layers, kvkeep.Model("m", "w", zero, one), one, zero).save([5], [3]).result()
+    assert store.bind(layers, kvkeep.Model("m", "w"), 1).lookup([5]) == 1
+
+
+def test_a_block_larger_than_the_budget_is_a_warning(open_store, caplog):
+    assert Engine(open_store("8KiB", 0)).save(PROMPT) == 0
+    assert "larger than the memory tier" in caplog.text

@@ -91,11 +91,33 @@ def test_a_full_disk_costs_one_warning_and_saving_resumes(store, folder, monkeyp
     assert [engine.save(PROMPT), store.flush(), engine.load(PROMPT)] == [32, 0, 32]
 
 
-def test_a_reserve_of_free_space_is_left(engine, folder, monkeypatch):
+def test_a_reserve_of_free_space_is_left(engine, folder, monkeypatch, caplog):
     before, usage = stored_bytes(folder), shutil.disk_usage(folder)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1 << 20))
     assert engine.save(prompt(2, 64)) == 32
     assert stored_bytes(folder) == before
+    assert "nearly full" in caplog.text
+
+
+def test_a_default_budget_grows_when_space_is_freed(open_store, folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        usage = shutil.disk_usage(folder.parent)._replace(free=20_000)
+        patch.setattr(shutil, "disk_usage", lambda _: usage)
+        open_store(memory=0, disk=None).close()
+    store = open_store(memory=0, disk=None)
+    store.flush()
+    assert Engine(store).save(PROMPT) == 32
+
+
+def test_no_store_evicts_what_another_has_yet_to_write(open_store, stall):
+    first, second = (open_store(memory="1MiB") for _ in range(2))
+    resume = stall("pwritev")
+    assert Engine(first).save(prompt(1, 48)) == 48
+    threading.Timer(0.3, resume.set).start()
+    assert Engine(second).save(prompt(2, 48)) == 48
+    assert first.flush() == second.flush() == 0
+    reader = Engine(open_store(memory=0))
+    assert reader.load(prompt(1, 48)) == reader.load(prompt(2, 48)) == 48
 
 
 @pytest.fixture

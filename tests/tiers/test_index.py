@@ -1,7 +1,10 @@
 """Eviction and budgets, which both tiers get from the index."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from kvkeep import Model
 from tests.engine import BLOCK_BYTES, Engine, prompt, stored_bytes
 
 ENTRY = 2 * BLOCK_BYTES
@@ -10,7 +13,7 @@ ENTRY = 2 * BLOCK_BYTES
 @pytest.fixture(params=[(32 * ENTRY, 0), (0, 32 * (ENTRY + 4096))], ids=["memory", "disk"])
 def new_engine(request, open_store):
     """Engines with a store each, on one tier that holds 64 blocks."""
-    return lambda: Engine(open_store(*request.param))
+    return lambda **options: Engine(open_store(*request.param), **options)
 
 
 def test_a_prompt_longer_than_the_budget_keeps_its_head(new_engine):
@@ -50,3 +53,22 @@ def test_stores_on_one_folder_have_one_budget(new_engine, folder):
         engine.save(prompt(seed, 32))
     assert [engines[0].load(prompt(seed, 32)) for seed in range(4)] == [0, 0, 32, 32]
     assert stored_bytes(folder) <= 32 * (ENTRY + 4096)
+
+
+def test_ranks_share_the_budget_for_the_head_of_a_long_prompt(new_engine):
+    ranks = [new_engine(model=Model("m", "w", rank, 2)) for rank in (0, 1)]
+    for rank in ranks:
+        rank.save(prompt(1, 200))
+    assert [rank.load(prompt(1, 200)) for rank in ranks] == [32, 32]
+
+
+def test_other_weights_do_evict_the_same_prompt(new_engine):
+    new_engine(model=Model("m", "old")).save(prompt(1, 64))
+    assert new_engine(model=Model("m", "new")).save(prompt(1, 64)) == 64
+
+
+def test_replicas_that_save_one_long_prompt_at_once_keep_its_head(new_engine):
+    replicas = [new_engine() for _ in range(2)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda replica: replica.save(prompt(1, 200)), replicas))
+    assert replicas[0].load(prompt(1, 200)) >= 30

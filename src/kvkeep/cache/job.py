@@ -69,6 +69,7 @@ class Lane:
         pages = blocks.mover.pages
         if pages.signature != group.signature:
             raise ValueError("these tensors have another layout than the cache was opened with")
+        pages.check_unmoved()
         given = block_table(blocks.table)[: len(keys)]
         if (outside := given[(given < NO_BLOCK) | (given >= pages.blocks)]).size:
             raise ValueError(

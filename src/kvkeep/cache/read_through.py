@@ -13,7 +13,7 @@ from kvkeep.cache.runtime import Runtime
 from kvkeep.cache.sources import Source
 from kvkeep.cache.write_behind import Ticket, Write
 from kvkeep.metrics.events import Reason
-from kvkeep.tiers.entry import Slot
+from kvkeep.tiers.entry import Slot, Use
 from kvkeep.workers import fulfil
 
 _STAGING_WAIT = 5.0  # seconds
@@ -26,7 +26,7 @@ def read_through(
     memory, write_behind = runtime.memory, runtime.write_behind
     memory.touch(chain, stamp)  # or promotion could evict the chain's head
     parts = sorted(parts, key=lambda part: part.slot.entry.depth)
-    homes = memory.reserve([part.slot.entry for part in parts], stamp) or []
+    homes = memory.reserve([part.slot.entry for part in parts], Use(chain, stamp)) or []
     ticket = None
     if source.tier is runtime.remote:
         ticket = write_behind.promotion(chain, stamp, homes, parts[0].lane.namespace)

@@ -28,8 +28,8 @@ from kvkeep.workers import Workers
 _MOST_COPIERS = 8  # more would add no memory bandwidth
 _LOADS_AT_ONCE = 8
 _STAGING_BYTES = 64 << 20
-_HEADROOM = 128 << 20
-_CATCH_UP_WAIT = 0.05  # seconds; enough to rebuild a small store's ledger before its first use
+_LEAST_HEADROOM, _MOST_HEADROOM = 128 << 20, 1 << 30
+_REBUILD_WAIT = 1.0  # seconds; enough for a small store's lost ledger, while a large one goes on
 _STALL = 30.0  # seconds without progress, after which a flush gives up
 
 
@@ -57,7 +57,7 @@ class Runtime:
         dispatcher = Workers("write-behind", 1)
         self.memory = MemoryTier(settings.dir, memory, self.faults, visiting=visiting)
         self.disk = DiskTier(settings.dir, disk, self.seal, self.faults, dispatcher.submit)
-        self.write_behind = WriteBehind(self.memory, self.disk, dispatcher, self.metrics)
+        self.write_behind = WriteBehind(self.memory, self.disk, dispatcher, self.faults)
         self.write_staging = Staging(_STAGING_BYTES)
         self.sources: list[Source] = [DiskSource(self.disk)]
         self.uploads = self.remote and Uploads(self.memory, self.disk, self.remote, self.faults)
@@ -75,7 +75,8 @@ class Runtime:
             Reporter(self.journal, self.faults) if on and self.folder.is_dir() else None
         )
 
-        wait([self.write_behind.barrier()], _CATCH_UP_WAIT)
+        if self.disk.rebuilding:
+            wait([self.write_behind.barrier()], _REBUILD_WAIT)
         if self.memory and not visiting:
             self._gardener.submit(arena.remove_dead_arenas)
             self.prepare_memory()
@@ -89,9 +90,11 @@ class Runtime:
         return f"{self.folder} ({', '.join(budgets)}{remote})"
 
     def prepare_memory(self, used: Sequence[Slot] = ()) -> None:
-        """Keeps the memory tier backed some way past the slots just `used`, in the background."""
+        """Keeps the memory tier backed for another save like that of `used`, in the background."""
         end = max((slot.place + slot.entry.size for slot in used), default=0)
-        self._gardener.submit(self.memory.prepare, end + _HEADROOM)
+        size = sum(slot.entry.size for slot in used)
+        headroom = min(max(size, _LEAST_HEADROOM), _MOST_HEADROOM)
+        self._gardener.submit(self.memory.prepare, end + headroom)
 
     def serve(self, mover: Mover) -> None:
         """Registers host memory with the mover's device, where that makes copies faster."""

@@ -16,7 +16,7 @@ from kvkeep.cache.uploads import Uploads
 from kvkeep.cache.write_behind import Ticket, Write
 from kvkeep.layout.groups import longest_hit
 from kvkeep.metrics.events import Reason
-from kvkeep.tiers.entry import ENTRY_BYTES, MAX_BLOCKS, Entry, Slot
+from kvkeep.tiers.entry import ENTRY_BYTES, MAX_BLOCKS, Entry, Slot, Use
 from kvkeep.transfer.mover import Piece
 
 _ENTRIES_A_TIER = 32  # at least, so that a small tier is not evicted in a few large steps
@@ -45,6 +45,7 @@ class Save:
         moved = sum(int(lane.addressed.sum()) * lane.group.block_bytes for lane in lanes)
         self._deadline = time.monotonic() + _GRACE_SECONDS + moved / _SLOWEST_DISK
         self._copies: list[Future[bool]] = []
+        self._placed: list[Slot] = []
 
     def run(self) -> int:
         """Returns the leading tokens that are now stored."""
@@ -74,7 +75,10 @@ class Save:
         finally:
             wait(self._copies)
             if self._to_disk:
+                ticket.over.add_done_callback(partial(_after_writes, self._runtime, self._placed))
                 self._runtime.write_behind.finish(ticket)
+            else:
+                self._runtime.prepare_memory(self._placed)
         if packs and (memory or disk):
             tier = (disk if rest else memory).name
             self._runtime.metrics.time(time.monotonic() - began, ticket.namespace, "save", tier)
@@ -116,20 +120,24 @@ class Save:
     def _into_memory(self, packs: list[_Pack]) -> list[_Pack]:
         """Returns the packs that memory has no room for."""
         memory = self._runtime.memory
-        placed = 0
+        use = Use(self._ticket.chain, self._ticket.stamp, insists=True)
+        if self._to_disk:
+            # Or another process could evict these entries before they are written.
+            wait_left = max(self._deadline - time.monotonic(), _GRACE_SECONDS)
+            use = use._replace(insists=False, hold_until=time.time_ns() + int(wait_left * 1e9))
         previous: _Copies = []
         for wave in batched(packs, (pack.entry.size for pack in packs), _WAVE_BYTES):
-            slots = memory.reserve([pack.entry for pack in wave], self._ticket.stamp)
+            slots = memory.reserve([pack.entry for pack in wave], use)
             if slots is None and not self._to_disk:
                 self._runtime.write_behind.drop(self._ticket)
             copies = self._start_copies(list(zip(wave, slots or [], strict=False)))
             self._publish(previous)
             previous = copies
-            placed += len(copies)
+            self._placed += slots or []
             if len(copies) < len(wave):
                 break
         self._publish(previous)
-        return packs[placed:]
+        return packs[len(self._placed) :]
 
     def _start_copies(self, placed: list[tuple[_Pack, Slot]]) -> _Copies:
         memory, threads = self._runtime.memory, self._runtime.copiers.count
@@ -156,7 +164,6 @@ class Save:
             self._runtime.write_behind.drop(self._ticket)
         for pack, _ in filled:
             self._kept[pack.lane][pack.span] = True
-        self._runtime.prepare_memory([slot for _, slot in filled])
 
     def _past_memory(self, packs: list[_Pack]) -> None:
         """Sends packs to disk through staging buffers. They count as kept once they are written."""
@@ -232,3 +239,8 @@ class Save:
             self._runtime.faults.report("cannot copy blocks out of the engine", error)
             return False
         return True
+
+
+def _after_writes(runtime: Runtime, placed: list[Slot], _: object) -> None:
+    runtime.memory.let_go([slot.id for slot in placed])
+    runtime.prepare_memory(placed)

@@ -8,11 +8,11 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
 from kvkeep.arrays import Bytes, Keys, as_keys
+from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
-from kvkeep.metrics.recorder import Recorder
 from kvkeep.metrics.series import Counter
 from kvkeep.tiers.disk import DiskTier
-from kvkeep.tiers.entry import Entry, Slot
+from kvkeep.tiers.entry import Entry, Slot, Use
 from kvkeep.tiers.memory import MemoryTier
 from kvkeep.tiers.seal import Sealed
 from kvkeep.workers import Workers
@@ -35,6 +35,7 @@ class Ticket:
     dropped: bool = False
     full: bool = False
     """The disk has no room for more of this chain."""
+    over: Future[None] = field(default_factory=Future)
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Write:
 
 class WriteBehind:
     def __init__(
-        self, memory: MemoryTier, disk: DiskTier, dispatcher: Workers, metrics: Recorder
+        self, memory: MemoryTier, disk: DiskTier, dispatcher: Workers, faults: Faults
     ) -> None:
         """`dispatcher` has one thread, so that a chain's head gets its room before its tail."""
         self._memory, self._disk, self._dispatcher = memory, disk, dispatcher
@@ -59,7 +60,7 @@ class WriteBehind:
         self._open: set[Ticket] = set()
         self._current: Ticket | None = None
         self._in_flight: deque[Future[None]] = deque()
-        self._metrics, self._dropped = metrics, 0
+        self._faults, self._metrics, self._dropped = faults, faults.metrics, 0
         self.last_progress = time.monotonic()
 
     def admit(self, ticket: Ticket, deadline: float) -> bool:
@@ -75,6 +76,8 @@ class WriteBehind:
 
         with self._changed:
             if not self._changed.wait_for(has_room, deadline - time.monotonic()):
+                if not ticket.dropped:
+                    self._faults.report("saves are dropped", "the disk is not keeping up")
                 self.drop(ticket)
                 return False
             self._open.add(ticket)
@@ -103,9 +106,12 @@ class WriteBehind:
         with self._changed:
             self.last_progress = time.monotonic()
             ticket.pending -= 1
-            if not ticket.pending:
-                self._open.remove(ticket)
-                self._changed.notify_all()
+            if ticket.pending:
+                return
+        ticket.over.set_result(None)
+        with self._changed:
+            self._open.remove(ticket)
+            self._changed.notify_all()
 
     def touch(self, chain: Keys, stamp: int) -> None:
         if self._disk and self._dispatcher.waiting < _LONGEST_QUEUE:
@@ -157,7 +163,7 @@ class WriteBehind:
                 needed.append(write)
             stored = stored[write.entry.blocks :]
         entries = [] if ticket.full else [write.entry for write in needed]
-        if (slots := self._disk.reserve(entries, ticket.stamp)) is None:
+        if (slots := self._disk.reserve(entries, Use(ticket.chain, ticket.stamp))) is None:
             self.drop(ticket)
             slots = []
         while self._in_flight and self._in_flight[0].done():

@@ -5,7 +5,9 @@ import logging
 import secrets
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, field
+from numbers import Integral
 
+from kvkeep.arrays import FAMILY_BYTES
 from kvkeep.identity.digest import digest
 
 log = logging.getLogger("kvkeep")
@@ -34,11 +36,17 @@ class Model:
                 raise TypeError(f"{name} must be a string or None, not {type(value).__name__}")
         for axis in ("tp", "pp", "cp"):
             rank, size = getattr(self, f"{axis}_rank"), getattr(self, f"{axis}_size")
-            if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size):
+            if not (
+                isinstance(rank, Integral)
+                and isinstance(size, Integral)
+                and 0 <= int(rank) < int(size)
+            ):
                 raise ValueError(
                     f"{axis}_rank={rank!r} with {axis}_size={size!r}: "
                     "both must be integers, with 0 <= rank < size"
                 )
+            object.__setattr__(self, f"{axis}_rank", int(rank))
+            object.__setattr__(self, f"{axis}_size", int(size))
         object.__setattr__(self, "config", copy.deepcopy(dict(self.config)))
         if not self.weights:
             log.warning(
@@ -57,7 +65,8 @@ class Model:
         fields = asdict(self)
         if replicated:
             fields["tp_rank"] = None
-        return digest("namespace", fields, layout)
+        family = digest("family", fields | dict.fromkeys(("tp_rank", "pp_rank", "cp_rank")))
+        return family[:FAMILY_BYTES] + digest("namespace", fields, layout)[FAMILY_BYTES:]
 
     def __str__(self) -> str:
         shards = "".join(

@@ -6,6 +6,7 @@ A layout is plain data: it can be sent to a process that has no tensors.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 
@@ -63,7 +64,7 @@ class Group:
     """For people: the signature covers it too."""
 
     def __post_init__(self) -> None:
-        _positive("block_tokens", self.block_tokens)
+        object.__setattr__(self, "block_tokens", _positive("block_tokens", self.block_tokens))
 
     def needed(self, tokens: int) -> range:
         """The blocks that a hit of `tokens` tokens needs."""
@@ -111,7 +112,7 @@ def longest_hit(layout: Layout, present: Sequence[Mask], start: int = 0) -> int:
     return max(int(lengths[-1]) * step, start)
 
 
-def _positive(what: str, tokens: int) -> int:
-    if not isinstance(tokens, int) or tokens < 1:
+def _positive(what: str, tokens: object) -> int:
+    if not isinstance(tokens, Integral) or int(tokens) < 1:
         raise ValueError(f"{what} must be a positive number of tokens, not {tokens!r}")
-    return tokens
+    return int(tokens)

@@ -12,6 +12,8 @@ from kvkeep.arrays import Ints
 from kvkeep.identity.digest import digest
 from kvkeep.layout.groups import Group, Kind
 
+_ADDRESSABLE = ("cpu", "cuda")  # lazy devices (TPU, HPU) have no addresses
+
 Layer = torch.Tensor | Sequence[torch.Tensor | None] | None
 Layers = Sequence[Layer] | Mapping[Any, Layer]
 
@@ -35,6 +37,7 @@ class Pages:
     def __init__(self, layers: Layers, block_axis: int = 0) -> None:
         views: dict[object, torch.Tensor] = {}
         members = []
+        self._addresses: list[tuple[object, torch.Tensor, int]] = []
         for name, place, tensor in _tensors(layers):
             view, axes = _block_first(name, tensor, block_axis)
             if not views:
@@ -45,6 +48,8 @@ class Pages:
                     f"(shape {tuple(tensor.shape)}), but layer {first!r} has {self.blocks}: "
                     "check block_axis"
                 )
+            if tensor.device.type in _ADDRESSABLE:
+                self._addresses.append((name, tensor, tensor.data_ptr()))
             # Layers that share a tensor store it once.
             alias = _alias(view)
             views.setdefault(alias, view)
@@ -56,6 +61,12 @@ class Pages:
         self.parts = sorted(views.values(), key=lambda part: (str(part.dtype), part.shape[1:]))
         self.block_bytes = sum(map(block_bytes_of, self.parts))
         self.signature = digest("pages", members).hex()
+
+    def check_unmoved(self) -> None:
+        """Kernels copy by address, so they would read or write freed memory."""
+        for name, tensor, address in self._addresses:
+            if tensor.data_ptr() != address:
+                raise ValueError(f"the memory of layer {name!r} has moved: bind the layers again")
 
     def group(self, kind: Kind, block_tokens: int, *, replicated: bool = False) -> Group:
         dtype = ", ".join(sorted({str(part.dtype).removeprefix("torch.") for part in self.parts}))
@@ -114,11 +125,11 @@ def _block_first(
     about = f"layer {name!r} (shape {tuple(tensor.shape)})"
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         raise ValueError(f"{about} is not a plain tensor with memory of its own")
-    if not isinstance(block_axis, int) or not -tensor.ndim <= block_axis < tensor.ndim:
+    if block_axis not in range(-tensor.ndim, tensor.ndim):
         raise ValueError(f"{about} has no axis {block_axis!r}: check block_axis")
     if tensor.numel() == 0:
         raise ValueError(f"{about} is empty: pass None in its place")
-    view = tensor.detach().movedim(block_axis, 0)
+    view = tensor.detach().movedim(int(block_axis), 0)
     if len(view) > 1 and view.stride(0) == 0:
         raise ValueError(f"{about} is expanded along axis {block_axis}: its blocks are all one")
     # An axis of one element has an arbitrary stride, and says nothing of the byte order.
@@ -130,6 +141,5 @@ def _block_first(
 
 def _alias(view: torch.Tensor) -> object:
     """Equal for views of the very same bytes."""
-    # Lazy devices (TPU, HPU) have no addresses, so there each tensor counts for itself.
-    address = view.data_ptr() if view.device.type in ("cpu", "cuda") else id(view)
+    address = view.data_ptr() if view.device.type in _ADDRESSABLE else id(view)
     return view.device, address, view.dtype, view.shape, view.stride()

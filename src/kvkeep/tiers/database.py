@@ -14,6 +14,7 @@ from typing import Any
 from kvkeep.tiers.locks import DEADLINE
 
 _READ_DEADLINE = 0.1  # readers serve requests; with a write-ahead log they hardly ever wait
+_RETRY_DEADLINE = 0.02
 _DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
 
 
@@ -41,6 +42,7 @@ class Database:
     def __init__(self, path: Path) -> None:
         self._reader = _Connection(path, _READ_DEADLINE)
         self._writer = _Connection(path, DEADLINE)
+        self._locked_out = False
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
@@ -50,7 +52,7 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[Session]:
         with self._in_use(), self._writer.use() as connection, connection:
-            connection.execute("BEGIN IMMEDIATE")
+            self._begin(connection)
             yield Session(connection)
 
     def disconnect(self) -> None:
@@ -58,6 +60,16 @@ class Database:
         for connection in (self._reader, self._writer):
             with connection.lock:
                 connection.close()
+
+    def _begin(self, connection: sqlite3.Connection) -> None:
+        """A stopped process may hold the lock for good, so only the first wait for it is long."""
+        if self._locked_out:
+            connection.execute(f"PRAGMA busy_timeout={_RETRY_DEADLINE * 1000:.0f}")
+        was_locked_out, self._locked_out = self._locked_out, True
+        connection.execute("BEGIN IMMEDIATE")
+        self._locked_out = False
+        if was_locked_out:
+            connection.execute(f"PRAGMA busy_timeout={DEADLINE * 1000:.0f}")
 
     def _in_use(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -14,7 +14,7 @@ from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
 from kvkeep.tiers import files
 from kvkeep.tiers.database import DamagedDatabaseError
-from kvkeep.tiers.entry import Entry, Selection, Slot
+from kvkeep.tiers.entry import Entry, Selection, Slot, Use
 from kvkeep.tiers.folder import Folder, Quota, file_size
 from kvkeep.tiers.healing import HealingDatabase
 from kvkeep.tiers.index import Index, new_stamp, schema
@@ -45,14 +45,20 @@ class DiskTier(Tier):
             with faults.tolerated("running without the disk tier"):
                 self._ledger.follow()
                 self.budget = budget or self.folder.default_budget()
-        if self._index and not budget:
+        self.rebuilding = False
+        if self._index:
             with self._tolerating():
-                self.budget = self._index.budget
+                self.budget = budget or self._index.budget
+                self.rebuilding = not self._index.complete
 
-    def reserve(self, entries: Sequence[Entry], stamp: int) -> list[Slot] | None:
-        slots = super().reserve(entries, stamp)
+    def reserve(self, entries: Sequence[Entry], use: Use) -> list[Slot] | None:
+        slots = super().reserve(entries, use)
         if entries:
             self._recycle(slots or [])
+        if slots is not None and len(slots) < len(entries):
+            with self.writing():
+                if self.folder.room() < file_size(entries[len(slots)].size):
+                    raise OSError(errno.ENOSPC, "its disk is nearly full", str(self.folder.path))
         return slots
 
     def writing(self) -> AbstractContextManager[None]:
@@ -126,7 +132,7 @@ class DiskTier(Tier):
             self._adopt_files(self._index)
 
     def _report_unreadable(self, slot: Slot, rows: list[int], cause: object) -> None:
-        if self.surviving([slot.id]):  # or else it was merely evicted during the read
+        if self.surviving([slot.id], settled=True):  # or else it was merely evicted
             self._metrics.lose(map(slot.entry.key, rows), Reason.DAMAGED)
             path = self.folder.file(slot.id)
             self._faults.report(
@@ -152,33 +158,36 @@ class DiskTier(Tier):
         """Brings the ledger in line with the files, and the files in line with the budget."""
         with self._tolerating():
             # A process that names no budget must not shrink the store of one that did.
-            if self._asked and self._asked != index.budget:
+            if self._asked:
                 index.set_budget(self._asked)
-            if not index.complete:
+            else:
+                index.raise_default_budget(self.folder.default_budget())
+            self.budget = index.budget
+            # What killed a process may have been a power cut, which loses the ledger's last rows.
+            if index.reclaim() or not index.complete:
                 self._adopt_files(index)
-            index.reclaim()
             while index.trim(lambda quota: quota.exceeded):
                 self._recycle()
             self._recycle()
 
     def _adopt_files(self, index: Index) -> None:
-        found, total = self._stored_entries(), 0
+        found, total = self._unlisted(index), 0
         stamp = new_stamp()  # one for all, so that tails still go first
         while batch := list(itertools.islice(found, _ADOPTED_AT_ONCE)):
             index.adopt(batch, stamp, Quota.charge)
             total += sum(file_size(slot.entry.size) for slot in batch)
-        if not self._asked and total > index.budget:  # the budget went with the ledger
-            index.set_budget(total)
+        index.raise_default_budget(total)  # any that was named went with the ledger
         index.adopt([], stamp, Quota.charge)
 
-    def _stored_entries(self) -> Iterator[Slot]:
-        for id_, path in self.folder.scan():
-            try:
-                if path != self.folder.file(id_):
-                    raise ValueError("the write was cut off")
-                yield Slot(id_, 0, files.read_entry(path))
-            except (OSError, files.ForeignFileError):
-                continue
-            except ValueError:
-                if not self.surviving([id_]):
-                    path.unlink(missing_ok=True)
+    def _unlisted(self, index: Index) -> Iterator[Slot]:
+        found = self.folder.scan()
+        while paths := dict(itertools.islice(found, _ADOPTED_AT_ONCE)):
+            for id_ in paths.keys() - index.surviving(list(paths)):
+                try:
+                    if paths[id_] != self.folder.file(id_):
+                        raise ValueError("the write was cut off")
+                    yield Slot(id_, 0, files.read_entry(paths[id_]))
+                except (OSError, files.ForeignFileError):
+                    continue
+                except ValueError:
+                    paths[id_].unlink(missing_ok=True)

@@ -30,7 +30,7 @@ class Folder:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def file(self, id_: int) -> Path:
-        return self.path / f"{id_ & 0xFF:02x}/{id_:016x}.kv"
+        return self.path / f"{id_ >> 8 & 0xFF:02x}/{id_:016x}.kv"
 
     def draft(self, id_: int) -> Path:
         """Where an entry is written, before it gets its name."""

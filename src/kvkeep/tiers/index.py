@@ -20,14 +20,14 @@ import numpy as np
 
 from kvkeep.arrays import KEY_BYTES, Keys, Mask, as_keys
 from kvkeep.tiers.database import Database, Session, json_fields
-from kvkeep.tiers.entry import Entry, Hit, Selection, Slot
+from kvkeep.tiers.entry import Entry, Hit, Selection, Slot, Use
 from kvkeep.tiers.locks import Owner, dead_owners
 from kvkeep.tiers.space import Space
 
 # `blocks.id` is the first half of a key. `locate` compares the whole key with the entry's label,
 # which starts with the namespace and the tenant.
 _SCHEMA = """
-    CREATE TABLE tier (budget INTEGER, space TEXT, complete INTEGER);
+    CREATE TABLE tier (budget INTEGER, named INTEGER, space TEXT, complete INTEGER);
     CREATE TABLE entries (
         id INTEGER PRIMARY KEY, place INTEGER, size INTEGER, depth INTEGER, parent INTEGER,
         stamp INTEGER, owner TEXT, label BLOB
@@ -36,6 +36,7 @@ _SCHEMA = """
     CREATE INDEX reserved ON entries (owner) WHERE owner IS NOT NULL;
     CREATE INDEX children ON entries (parent);
     CREATE TABLE blocks (id INTEGER PRIMARY KEY, entry INTEGER);
+    CREATE TABLE holds (entry INTEGER PRIMARY KEY, until INTEGER);
     CREATE TABLE usage (namespace BLOB PRIMARY KEY, entries INTEGER, bytes INTEGER) WITHOUT ROWID;
     CREATE TRIGGER added AFTER INSERT ON entries BEGIN
         INSERT INTO usage VALUES (substr(new.label, 1, 16), 1, new.size)
@@ -54,7 +55,7 @@ _RECLAIM_EVERY = 1.0  # seconds
 
 
 def schema(budget: int) -> str:
-    return f"{_SCHEMA} INSERT INTO tier VALUES ({budget:d}, 'null', 0)"
+    return f"{_SCHEMA} INSERT INTO tier VALUES ({budget:d}, 0, 'null', 0)"
 
 
 def new_stamp() -> int:
@@ -80,7 +81,12 @@ class Index:
 
     def set_budget(self, budget: int) -> None:
         with self._database.writing() as db:
-            db.run("UPDATE tier SET budget = ?", budget)
+            db.run("UPDATE tier SET budget = ?, named = 1", budget)
+
+    def raise_default_budget(self, budget: int) -> None:
+        """Changes nothing once a budget was set."""
+        with self._database.writing() as db:
+            db.run("UPDATE tier SET budget = ?1 WHERE budget < ?1 AND NOT named", budget)
 
     def contains(self, keys: Keys) -> Mask:
         with self._database.reading() as db:
@@ -104,9 +110,12 @@ class Index:
             slots = {slot.id: slot for slot in _slots(db, f"entries WHERE id IN {_EACH}", ids)}
         return _hits(keys.tobytes(), [(at, slots[id_]) for at, id_ in found if id_ in slots])
 
-    def surviving(self, ids: list[int]) -> set[int]:
-        """Those of the slots whose place has not been given to another entry."""
-        with self._database.reading() as db:
+    def surviving(self, ids: list[int], *, settled: bool = False) -> set[int]:
+        """Those of the slots whose place has not been given to another entry.
+
+        With `settled`, it first waits for any eviction that is under way.
+        """
+        with (self._database.writing if settled else self._database.reading)() as db:
             return _surviving(db, ids)
 
     def is_continued(self, key: Keys) -> bool:
@@ -156,26 +165,41 @@ class Index:
                 keys[:, 0].tolist(),
             )
 
-    def reserve(self, entries: Sequence[Entry], stamp: int) -> tuple[list[Slot], list[Slot]]:
+    def reserve(self, entries: Sequence[Entry], use: Use) -> tuple[list[Slot], list[Slot]]:
         """Slots for the leading `entries`, as far as room can be made, and the slots evicted."""
         if time.monotonic() >= self._next_reclaim:
             self.reclaim()
         slots: list[Slot] = []
         with self._accounting() as (db, space):
-            coldest = _coldest(db, stamp, page=len(entries) + 4)
+            db.run("DELETE FROM holds WHERE until < ?", new_stamp())
+            held = (
+                set() if use.insists else set(db.run("SELECT json_group_array(entry) FROM holds"))
+            )
+            # Going on past a held entry would take the head of its chain.
+            coldest = itertools.takewhile(
+                lambda slot: slot.id not in held, _coldest(db, use.stamp, page=len(entries) + 4)
+            )
             victims: list[Slot] = []
             for entry in itertools.takewhile(lambda e: space.could_hold(e.size), entries):
                 while (place := space.take(entry.size)) is None:
                     if (victim := next(coldest, None)) is None:
                         break
-                    space.give(victim)
-                    victims.append(victim)
+                    if not use.builds_on(victim.entry, entry):
+                        space.give(victim)
+                        victims.append(victim)
                 if place is None:
                     break
                 slots.append(Slot(next(self._ids), place, entry))
             _delete(db, victims)
-            _insert(db, slots, stamp, self._owner.name)
+            _insert(db, slots, use.stamp, self._owner.name)
+            if use.hold_until:
+                ids = [slot.id for slot in slots]
+                db.run("INSERT INTO holds SELECT value, ? FROM json_each(?)", use.hold_until, ids)
         return slots, victims
+
+    def let_go(self, ids: list[int]) -> None:
+        with self._database.writing() as db:
+            db.run(f"DELETE FROM holds WHERE entry IN {_EACH}", ids)
 
     def publish(self, slots: Sequence[Slot]) -> None:
         with self._database.writing() as db:
@@ -191,12 +215,13 @@ class Index:
             ids = as_keys(slot.entry.keys)[blocks, 0].tolist()
             db.run(f"DELETE FROM blocks WHERE id IN {_EACH} AND entry = ?", ids, slot.id)
 
-    def reclaim(self) -> None:
-        """Frees what killed processes had reserved."""
+    def reclaim(self) -> bool:
+        """Frees what killed processes had reserved, and says whether there were any."""
         self._next_reclaim = time.monotonic() + _RECLAIM_EVERY
         with dead_owners(self._owners) as names:
             if names:
                 self._free(f"entries WHERE owner IN {_EACH}", names)
+        return bool(names)
 
     def trim(self, exceeded: Callable[[Any], bool]) -> bool:
         """Evicts some entries if the space is `exceeded`, and says whether it evicted any."""

@@ -9,7 +9,8 @@ from kvkeep.arrays import Keys, Mask
 from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
-from kvkeep.tiers.entry import Entry, Hit, Selection, Slot
+from kvkeep.settings import format_size
+from kvkeep.tiers.entry import Entry, Hit, Selection, Slot, Use
 from kvkeep.tiers.index import Index
 
 
@@ -39,10 +40,10 @@ class Tier:
                 return self._index.locate(keys)
         return []
 
-    def surviving(self, ids: list[int]) -> set[int]:
+    def surviving(self, ids: list[int], *, settled: bool = False) -> set[int]:
         if self._index and ids:
             with self._tolerating():
-                return self._index.surviving(ids)
+                return self._index.surviving(ids, settled=settled)
         return set()
 
     def touch(self, keys: Keys, stamp: int) -> None:
@@ -50,18 +51,26 @@ class Tier:
             with self._tolerating():
                 self._index.touch(keys, stamp)
 
-    def reserve(self, entries: Sequence[Entry], stamp: int) -> list[Slot] | None:
+    def reserve(self, entries: Sequence[Entry], use: Use) -> list[Slot] | None:
         """Slots for as many of the leading entries as fit; None after a fault."""
         if not (self._index and entries):
             return []
+        if entries[0].size > self.budget:
+            sizes = f"{format_size(entries[0].size)} against {format_size(self.budget)}"
+            self._faults.report(f"an entry is larger than the {self.name} tier; enlarge it", sizes)
         self.release([])
         with self._tolerating():
-            slots, evicted = self._index.reserve(entries, stamp)
+            slots, evicted = self._index.reserve(entries, use)
             for slot in evicted:
                 self._metrics.count(Counter.EVICTIONS, 1, slot.entry.namespace, self.name)
             self._metrics.lose((slot.entry.key() for slot in evicted), Reason.EVICTED)
             return slots
         return None
+
+    def let_go(self, ids: list[int]) -> None:
+        if self._index and ids:
+            with self._tolerating():
+                self._index.let_go(ids)
 
     def publish(self, slots: Sequence[Slot]) -> bool:
         if not (self._index and slots):
