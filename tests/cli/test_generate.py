@@ -158,8 +158,9 @@ def test_an_interrupted_answer_keeps_the_prompt(generate, monkeypatch):
         (["--prompt-file", "missing.txt"], "No such file"),
         (["--prompt-file", "model"], "Is a directory"),
         (["--prompt-file", "model/model.safetensors"], "not UTF-8"),
+        (["caf\udce9"], "TEXT is not UTF-8"),
         ([" "], "the prompt is empty"),
-        (["--model", "./no/such/model", "Hi"], "cannot load the model './no/such/model'"),
+        (["--model", "./no/such/model", "Hi"], "'./no/such/model': that folder does not exist"),
         (["--model", ".", "Hi"], "cannot load the model '.'"),
         (["--draft-model", "./no/such", "Hi"], "cannot load the model './no/such'"),
         (["--draft-model", "model", "--prompt-lookup", "Hi"], "not both"),
@@ -172,6 +173,20 @@ def test_a_mistake_gets_one_line(generate, arguments, cause, tmp_path, monkeypat
     (line,) = result.stderr.splitlines()
     assert (result.exit_code, result.stdout) == (1, "")
     assert cause in line
+
+
+@pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"intermediate_size": 48}])
+def test_weights_that_do_not_fit_the_config_get_one_line(generate, folder, change):
+    tiny(**change).config.save_pretrained(folder)
+    (line,) = generate("Hi").stderr.splitlines()
+    assert "do not fit its config" in line
+
+
+def test_a_missing_tokenizer_gets_one_line(generate, folder):
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    (line,) = generate("Hi").stderr.splitlines()
+    assert "cannot load the tokenizer of" in line
 
 
 def test_a_bad_setting_gets_one_line(generate, monkeypatch):

@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -47,6 +50,30 @@ def test_a_write_to_any_row_through_data_is_noticed():
         row.neg_()
         digests.add(live.digest(tensors))
     assert len(digests) == 41
+
+
+def test_a_write_to_any_column_of_a_wide_matrix_is_noticed():
+    live, tensors = LiveWeights(), {"wide": torch.ones(3, 40)}
+    digests = {live.digest(tensors)}
+    for column in tensors["wide"].data.T:
+        column.neg_()
+        digests.add(live.digest(tensors))
+    assert len(digests) == 41
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_thorough_digest_finds_any_write_but_is_rationed_for_large_weights(large, monkeypatch):
+    clock = itertools.count()  # so hashing takes a second
+    monkeypatch.setattr(live_weights, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    if large:
+        monkeypatch.setattr(live_weights, "_QUICK_BYTES", 0)
+    live, tensors = LiveWeights(), weights()
+    before = live.digest(tensors)
+    tensors["matrix"].data[7, 9] += 1
+    assert live.digest(tensors) == before
+    assert (live.digest(tensors, thorough=True) == before) == large
+    clock = itertools.count(100)
+    assert live.digest(tensors, thorough=True) == LiveWeights().digest(tensors)
 
 
 def test_only_changed_tensors_are_read_again(monkeypatch):

@@ -9,6 +9,10 @@ def read_prompt(file: str | None, text: str | None, *, verbatim: bool = False) -
     prompt = "".join(parts) if verbatim else "\n\n".join(p.rstrip() for p in parts if p.strip())
     if not prompt:
         raise click.ClickException("the prompt is empty: give TEXT, --prompt-file or both")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise click.ClickException("TEXT is not UTF-8: check the terminal's encoding") from None
     return prompt
 
 

@@ -3,6 +3,8 @@
 import copy
 import gc
 import io
+import multiprocessing
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,6 +44,35 @@ def test_attaching_again_replaces_the_attachment(store):
     second.detach()
     assert "generate" not in vars(model)
     assert not model._forward_pre_hooks
+
+
+def test_attachments_share_a_default_store_that_outlives_them():
+    model = tiny()
+    first = kvkeep.attach(model)
+    second = kvkeep.attach(model, first.store)
+    model.generate(PROMPT, max_new_tokens=1)
+    assert second.last.reason is None
+    assert kvkeep.attach(tiny()).store is first.store
+    first.store.close()
+    with kvkeep.attach(model).store as reopened:
+        assert not reopened.closed
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_saves(store):
+    model, forked = tiny(), threading.Event()
+    kvkeep.attach(model, store)
+    store._runtime().saver.submit(forked.wait)  # keeps the call's save pending
+    child = multiprocessing.get_context("fork").Process(
+        target=model.generate, args=(PROMPT,), kwargs={"max_new_tokens": 1}, daemon=True
+    )
+    try:
+        model.generate(PROMPT, max_new_tokens=1)
+        child.start()
+    finally:
+        forked.set()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_pipelines_hit(store):

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import dataclasses
 import logging
+import types
 
 import peft
 import pytest
@@ -61,6 +63,52 @@ def test_a_change_between_two_calls_is_a_miss(change, store):
     assert [cached(model, handle) for _ in range(2)] == [0, 64]
     CHANGES[change](model)
     assert [cached(model, handle) for _ in range(2)] == [0, 64]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    vector: torch.Tensor
+
+
+def cyclic(vector):
+    holder = types.SimpleNamespace(vector=vector)
+    holder.itself = holder
+    return holder
+
+
+HOLDERS = {
+    "slots": Slotted,
+    "a cycle": cyclic,
+    "a closure": lambda vector: lambda: vector,
+    "an unregistered module": lambda vector: [torch.nn.ParameterList([vector])],
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_tensor_inside_any_object_on_a_module_is_in_the_key(holder, store):
+    model, vector = tiny(), torch.zeros(32)
+    keys(model).steering = HOLDERS[holder](vector)
+    handle = kvkeep.attach(model, store)
+    assert [cached(model, handle) for _ in range(2)] == [0, 64]
+    vector.add_(1)
+    assert cached(model, handle) == 0
+
+
+def test_an_opaque_object_on_a_module_runs_uncached(store):
+    model = tiny()
+    keys(model).noise = torch.Generator()
+    handle = kvkeep.attach(model, store)
+    model.generate(PROMPT, max_new_tokens=1)
+    assert "holds a Generator" in handle.last.reason
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_a_write_that_the_sample_misses_is_never_saved_under_the_old_weights(kind, store):
+    model, original = tiny(kind), tiny(kind)
+    handle = kvkeep.attach(model, store)
+    model.model.layers[0].mlp.down_proj.weight.data[5, 3] += 50
+    assert [cached(model, handle) for _ in range(3)] == [0, 0, 64]
+    assert cached(original, kvkeep.attach(original, store)) == 0
 
 
 def test_autocast_has_kv_of_its_own(store):

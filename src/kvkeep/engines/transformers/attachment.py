@@ -13,9 +13,12 @@ from kvkeep.engines.transformers.arguments import Arguments
 from kvkeep.engines.transformers.call import Call
 from kvkeep.engines.transformers.keeper import Keeper
 from kvkeep.engines.transformers.reuse import Reuse, UncacheableError
+from kvkeep.settings import Settings
 from kvkeep.store import Store
 
 log = logging.getLogger("kvkeep")
+
+_default_stores: dict[Settings, Store] = {}
 
 
 def attach(model: nn.Module, store: Store | None = None) -> "Attachment":
@@ -32,9 +35,17 @@ def attach(model: nn.Module, store: Store | None = None) -> "Attachment":
             f"a {type(model).__name__} cannot generate: attach a model from "
             "AutoModelForCausalLM, or a pipeline's `.model`"
         )
-    attachment = Attachment(generator, store)
+    attachment = Attachment(generator, store or _default_store())
     attachment._prepare()
     return attachment
+
+
+def _default_store() -> Store:
+    """One for the process, so that a model which is dropped while attached leaves nothing open."""
+    settings = Settings.resolve()
+    if settings not in _default_stores or _default_stores[settings].closed:
+        _default_stores[settings] = Store()
+    return _default_stores[settings]
 
 
 def _generator_in(model: object) -> Any:
@@ -43,11 +54,10 @@ def _generator_in(model: object) -> Any:
 
 
 class Attachment:
-    def __init__(self, model: Any, store: Store | None) -> None:
+    def __init__(self, model: Any, store: Store) -> None:
         self.last: Reuse | None = None
         """What the latest call reused. It is set before that call's first token."""
-        self.store = store or Store()
-        self._model, self._owns_store = model, store is None
+        self.store, self._model = store, model
         self._keeper = Keeper(model, self.store)
         self._reasons: set[str] = set()
         self._drafts: WeakSet[Attachment] = WeakSet()
@@ -69,8 +79,6 @@ class Attachment:
         for draft in list(self._drafts):
             draft.detach()
         self._keeper.await_saves()
-        if self._owns_store:
-            self.store.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,15 +1,16 @@
 """One call of `generate`. Its first forward pass is cut down to what the store lacks."""
 
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 
 from kvkeep.engines.transformers.arguments import Arguments
 from kvkeep.engines.transformers.identity import name_of
-from kvkeep.engines.transformers.keeper import Keeper
+from kvkeep.engines.transformers.keeper import Binding, Keeper
 from kvkeep.engines.transformers.layers import check_cache
 from kvkeep.engines.transformers.meter import Meter
 from kvkeep.engines.transformers.prompts import (
@@ -20,7 +21,7 @@ from kvkeep.engines.transformers.prompts import (
     cache_of,
     cut,
 )
-from kvkeep.engines.transformers.recording import Recording
+from kvkeep.engines.transformers.recording import Recording, Save
 from kvkeep.engines.transformers.restoring import restore
 from kvkeep.engines.transformers.reuse import Reuse, UncacheableError
 
@@ -42,7 +43,7 @@ class Call:
         target = _running.get() if self._drafts else None
         silent = target is not None and name_of(target._keeper.model) == name_of(keeper.model)
         self._meter = Meter(keeper, arguments, silent)
-        self._started = False
+        self._started = self._saved = False
         self._cache: Any = None
         self._recording: Recording | None = None
 
@@ -108,7 +109,7 @@ class Call:
             traits.groups,
             prompts,
             cache,
-            lambda saves: self._keeper.save(binding, saves),
+            partial(self._save, binding),
             self._drafts,
         )
         self._recording.feed(tokens[:, :done])
@@ -119,6 +120,13 @@ class Call:
             done = stop
         self._recording.feed(tokens[:, done:])
         return cut(inputs, done, tokens.shape[1]) if done else inputs
+
+    def _save(self, binding: Binding, saves: list[Save]) -> list[Future[int]]:
+        """The first saves check all the weights, so that none is published under a stale digest."""
+        if not saves:
+            return []
+        first, self._saved = not self._saved, True
+        return self._keeper.save(binding, saves, thorough=first)
 
     def _read_prompts(self, inputs: Inputs, cache: Any) -> Prompts:
         if self._keeper.model.config.is_encoder_decoder:

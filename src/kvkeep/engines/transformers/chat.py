@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -85,7 +86,16 @@ def answer(
 
 def load_model(name: str) -> Any:
     with _loading(name):
-        model: Any = AutoModelForCausalLM.from_pretrained(name)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    model, report = loaded
+    # Transformers fills these with random numbers.
+    if unfit := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise ChatError(
+            f"cannot load the model {name!r}: its files do not fit its config, as "
+            f"{len(unfit)} of its tensors are missing or misshapen, such as {unfit[0]}"
+        )
     return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
@@ -105,6 +115,7 @@ def tokenize(tokenizer: Any, prompt: str) -> torch.Tensor:
 def _load_tokenizer(name: str) -> Any:
     with _loading(name):
         AutoConfig.from_pretrained(name)  # its errors say more about a wrong name
+    with _loading(name, "the tokenizer of"):
         return AutoTokenizer.from_pretrained(name)
 
 
@@ -140,9 +151,12 @@ def _drafting(
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(name: str, what: str = "the model") -> Iterator[None]:
+    is_path = name.startswith((".", "/", "~")) or name.count("/") > 1  # no hub name is like that
+    if is_path and not os.path.exists(name):
+        raise ChatError(f"cannot load {what} {name!r}: that folder does not exist")
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ChatError(f"cannot load the model {name!r}: {cause}") from error
+        cause = " ".join(str(error).split())
+        raise ChatError(f"cannot load {what} {name!r}: {cause}") from error

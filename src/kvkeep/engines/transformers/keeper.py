@@ -1,5 +1,6 @@
 """A live model's dealings with a store, which outlast single calls."""
 
+import os
 import threading
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -42,6 +43,8 @@ class Binding:
 class _Pending(NamedTuple):
     first_block: bytes
     size: int
+    pid: int
+    """A forked child has its parent's futures, but not the threads that would finish them."""
 
 
 class Keeper:
@@ -62,10 +65,10 @@ class Keeper:
             raise UncacheableError(binding)
         return binding
 
-    def save(self, binding: Binding, saves: list[Save]) -> list[Future[int]]:
+    def save(self, binding: Binding, saves: list[Save], *, thorough: bool) -> list[Future[int]]:
         """Saves nothing if the model has changed since the call began."""
         try:
-            if not saves or self._store.closed or self._identity.read() != binding.kept.model:
+            if self._store.closed or self._identity.read(thorough=thorough) != binding.kept.model:
                 return []
         except UncacheableError:
             return []
@@ -74,7 +77,7 @@ class Keeper:
             future = binding.kept.save(chain, blocks)
             pages = [own.mover.pages for own in blocks if own]
             size = sum(own.blocks * own.block_bytes for own in pages)
-            self._pending[future] = _Pending(chain.hashes[0].tobytes(), size)
+            self._pending[future] = _Pending(chain.hashes[0].tobytes(), size, os.getpid())
             future.add_done_callback(self._pending.pop)
             futures.append(future)
         return futures
@@ -85,7 +88,8 @@ class Keeper:
 
     def await_saves(self, prompts: Prompts | None = None) -> None:
         """Waits for the saves that these prompts may hit, or for all if they hold much memory."""
-        pending = self._pending.copy()
+        pid = os.getpid()
+        pending = {future: save for future, save in self._pending.copy().items() if save.pid == pid}
         if prompts and sum(save.size for save in pending.values()) <= _MOST_HELD_BYTES:
             heads = {
                 prompts.chain(row, tokens[: prompts.pads[row] + BLOCK_TOKENS]).hashes.tobytes()
