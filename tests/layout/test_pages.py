@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvkeep.layout.pages import Pages, runs_of
+from kvkeep.layout.pages import Pages
 
 
 def kv(*shape, dtype=torch.float16):
@@ -35,8 +35,8 @@ def test_a_shared_tensor_is_stored_once():
 
 
 def test_a_permuted_block_is_still_one_run():
-    (part,) = Pages([kv(8, 16, 2, 4).permute(0, 2, 1, 3)]).parts
-    assert (len(runs_of(part).starts), runs_of(part).length) == (1, 256)
+    layer = kv(8, 16, 2, 4).permute(0, 2, 1, 3)
+    assert Pages([layer]).runs().tolist() == [[layer.data_ptr(), 256, 256]]
 
 
 @pytest.mark.parametrize(

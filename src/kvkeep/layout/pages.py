@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,6 @@ _ADDRESSABLE = ("cpu", "cuda")  # lazy devices (TPU, HPU) have no addresses
 
 Layer = torch.Tensor | Sequence[torch.Tensor | None] | None
 Layers = Sequence[Layer] | Mapping[Any, Layer]
-
-
-@dataclass(frozen=True)
-class Runs:
-    """One tensor's share of a block: `length` bytes at each of `starts + block * stride`."""
-
-    starts: Ints
-    stride: int
-    length: int
 
 
 class Pages:
@@ -62,6 +52,10 @@ class Pages:
         self.block_bytes = sum(map(block_bytes_of, self.parts))
         self.signature = digest("pages", members).hex()
 
+    def runs(self) -> Ints:
+        """Rows of (start, stride, length): a block is those bytes at `start + block * stride`."""
+        return np.concatenate([_runs_of(part) for part in self.parts])
+
     def check_unmoved(self) -> None:
         """Kernels copy by address, so they would read or write freed memory."""
         for name, tensor, address in self._addresses:
@@ -90,12 +84,13 @@ def run_length(part: torch.Tensor) -> int:
     return math.prod(part.shape[_first_contiguous_axis(part) :]) * part.element_size()
 
 
-def runs_of(part: torch.Tensor) -> Runs:
+def _runs_of(part: torch.Tensor) -> Ints:
     starts = np.array([part.data_ptr()], np.int64)
     for axis in range(1, _first_contiguous_axis(part)):
         steps = np.arange(part.shape[axis]) * part.stride(axis) * part.element_size()
         starts = (starts[:, None] + steps).ravel()
-    return Runs(starts, part.stride(0) * part.element_size(), run_length(part))
+    stride = part.stride(0) * part.element_size()
+    return np.column_stack(np.broadcast_arrays(starts, stride, run_length(part)))
 
 
 def _first_contiguous_axis(part: torch.Tensor) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvkeep.layout.pages import Pages, runs_of
+from kvkeep.layout.pages import Pages
 from kvkeep.transfer.cpu_kernel import copy_kernel
 from kvkeep.transfer.mover import Mover, Piece
 
@@ -15,12 +15,7 @@ class CpuMover(Mover):
     def __init__(self, pages: Pages) -> None:
         super().__init__(pages)
         self._kernel = copy_kernel()
-        self._runs = np.concatenate(
-            [
-                np.column_stack(np.broadcast_arrays(runs.starts, runs.stride, runs.length))
-                for runs in map(runs_of, pages.parts)
-            ]
-        )
+        self._runs = pages.runs()
 
     def gather(self, pieces: Sequence[Piece], after: object) -> None:
         self._copy(pieces, to_engine=False)

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kvkeep.layout.pages import Pages, runs_of
+from kvkeep.layout.pages import Pages
 
 _WIDEST = 16  # bytes that a GPU thread moves in one access
 _TILE = 1024  # accesses a program
@@ -18,11 +18,7 @@ class BlockMap:
     """Where each byte of a block lies, as a table on the device."""
 
     def __init__(self, pages: Pages) -> None:
-        runs = [runs_of(part) for part in pages.parts]
-        counts = [len(own.starts) for own in runs]
-        starts = np.concatenate([own.starts for own in runs])
-        strides = np.repeat([own.stride for own in runs], counts)
-        lengths = np.repeat([own.length for own in runs], counts)
+        starts, strides, lengths = pages.runs().T
         columns = np.cumsum(lengths) - lengths
         self.width = int(np.gcd.reduce(np.concatenate([starts, strides, lengths, [_WIDEST]])))
         """The widest access that is aligned in every run."""
