@@ -11,6 +11,7 @@ import torch
 import triton
 
 from kvkeep.faults import Faults
+from kvkeep.metrics.recorder import Recorder
 from kvkeep.transfer import choice, cuda, cuda_driver, kernels, pinning
 
 _OUT_OF_MEMORY, _NOT_REGISTERED = 2, 713
@@ -79,7 +80,7 @@ class SimulatedCuda:
             (cuda, "_host_tensor", functools.partial(self._copied, cuda._host_tensor)),
             (cuda_driver, "_library", lambda: self.driver),
             (cuda_driver, "_primary_context", cuda_driver._primary_context.__wrapped__),
-            (pinning, "_faults", Faults()),
+            (pinning, "_faults", Faults(Recorder())),
             (choice, "_kernel_path", lambda _: cuda.CudaMover),
             (choice, "_proven", {}),
             (torch.cuda, "Event", Event),
