@@ -53,7 +53,9 @@ class _ArrayMover(Mover):
     """An engine's memory without torch, whose import takes longer than the measurement."""
 
     def __init__(self, group: Group, blocks: int) -> None:
-        pages: Any = SimpleNamespace(signature=group.signature, blocks=blocks)
+        pages: Any = SimpleNamespace(
+            signature=group.signature, blocks=blocks, check_unmoved=lambda: None
+        )
         super().__init__(pages)
         noise = np.frombuffer(os.urandom(BLOCK_BYTES), np.uint8)  # some file systems compress
         self._memory = np.tile(noise, (blocks, 1))
