@@ -6,19 +6,25 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import NamedTuple, Self
 
+from kvkeep.arrays import Mask
 from kvkeep.cache.clearing import clear
 from kvkeep.cache.diagnosis import diagnose
+from kvkeep.cache.job import Lane
 from kvkeep.cache.namespaces import Namespaces
 from kvkeep.cache.runtime import Runtime
+from kvkeep.faults import Faults
 from kvkeep.identity.chain import Chain, Salt
 from kvkeep.layout.groups import Kind, longest_hit
 from kvkeep.metrics.events import Miss
+from kvkeep.metrics.recorder import Recorder
 from kvkeep.metrics.series import UNNAMED
 from kvkeep.metrics.snapshot import Snapshot, Usage
 from kvkeep.settings import Settings
 from kvkeep.tiers.check import Findings, check
 from kvkeep.tiers.database import DamagedDatabaseError
 from kvkeep.tiers.journal import Request
+from kvkeep.tiers.remote.names import Shelf
+from kvkeep.tiers.remote.tier import RemoteTier
 
 
 class Explanation(NamedTuple):
@@ -76,7 +82,7 @@ class Inspection:
             # Engines compute the last token, and only full attention can step back by one.
             if any(group.kind != Kind.full() for group in own.layout):
                 chain = chain.head(but_last)
-            hit = longest_hit(own.layout, list(map(self._runtime.stored, own.keys(chain))))
+            hit = longest_hit(own.layout, self._stored(model, own, chain))
             miss = diagnose(self._runtime, own, chain, count, hit)
             explanations.append(Explanation(own.identity, min(hit, but_last), miss))
         return explanations
@@ -112,6 +118,20 @@ class Inspection:
 
     def __exit__(self, *_: object) -> None:
         self._runtime.close()
+
+    def _stored(self, model: str, own: Namespaces, chain: Chain) -> list[Mask]:
+        """For each group, which blocks some tier holds."""
+        keys = own.keys(chain)
+        masks = list(map(self._runtime.stored, keys))
+        if not self._settings.remote:
+            return masks
+        shelves = (Shelf(model, id_, chain.tenant) for id_ in own.ids)
+        lanes = map(Lane.of, own.layout, shelves, keys, [None] * len(keys))
+        searches = [lane.search(~mask) for lane, mask in zip(lanes, masks, strict=True)]
+        uncounted = Faults(Recorder())  # this is no request
+        with closing(RemoteTier(self._settings.remote, self._runtime.seal, uncounted)) as remote:
+            remote.find(searches)
+        return [mask | search.found for mask, search in zip(masks, searches, strict=True)]
 
     def _identities(self, model: str) -> list[Namespaces]:
         """The most recently opened first."""

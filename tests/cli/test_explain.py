@@ -3,7 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from kvkeep import Model
+from kvkeep import Model, Store
 from kvkeep.cli import main
 from tests.engine import MODEL, Engine, prompt
 from tests.engines.transformers.models import byte_tokenizer, tiny
@@ -106,3 +106,14 @@ def test_what_generate_stored_is_found(explain, folder, tmp_path):
 )
 def test_mistakes_are_named(cli, store, arguments, status, message):
     assert message in cli("explain", *arguments, status=status)
+
+
+def test_a_prompt_that_only_the_remote_holds(explain, open_store, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVKEEP_REMOTE", f"{tmp_path.as_uri()}/shared?timeout=20s")
+    with Store(tmp_path / "another machine", "16MiB", 0) as other:
+        Engine(other).save(PROMPT, "tenant")
+    with open_store() as store:
+        Engine(store)
+    asked = MODEL.name, "--token-ids", PROMPT
+    assert explain(*asked, "--salt", "tenant") == (127, None)
+    assert explain(*asked) == (0, "never_seen")
