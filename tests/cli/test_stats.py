@@ -85,3 +85,14 @@ def test_a_port_in_use_is_one_line(cli):
 @pytest.mark.parametrize("address", ["", "http", "70000", "localhost:", "::1:80"])
 def test_a_bad_address_is_refused(cli, address):
     assert "is not an address" in cli("stats", "--serve", address, status=2)
+
+
+def test_what_the_remote_holds_is_unknown_not_zero(cli, open_store, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVKEEP_REMOTE", f"{tmp_path.as_uri()}/shared?timeout=20s")
+    with open_store() as store:
+        Engine(store).save(prompt(1, 32))
+    remote = cli("stats", "--json")["models"][MODEL.name]["tiers"]["remote"]
+    assert (remote["used_bytes"], remote["evictions"]) == (None, None)
+    assert "remote - 0 0 bytes 512 KiB -" in " ".join(cli("stats").split())
+    rows = cli("stats", "--prometheus").splitlines()
+    assert not [row for row in rows if "evictions" in row and "remote" in row]

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from kvkeep.cli.display import count, indented, line, nothing_stored, span, table
-from kvkeep.metrics.series import Counter
+from kvkeep.metrics.series import REMOTE, Counter
 from kvkeep.metrics.snapshot import Snapshot
 from kvkeep.settings import format_size
 
@@ -81,6 +81,8 @@ def _model(snapshot: Snapshot, model: str) -> Figures:
             for tier in snapshot.tiers
         },
     }
+    if REMOTE in result["tiers"]:
+        result["tiers"][REMOTE] |= {"used_bytes": None, "evictions": None}
     if length := snapshot.accept_length(model):
         result |= {"spec_accept_length": length, "spec_accept_rate": snapshot.accept_rate(model)}
     return result
@@ -124,6 +126,7 @@ def _tier_table(model: Figures) -> RenderableType:
     for name, tier in model["tiers"].items():
         moved, unit = (now["tiers"][name], "/s") if now else (tier, "")
         traffic = (format_size(round(moved[key])) + unit for key in ("read_bytes", "written_bytes"))
-        used, hits = format_size(tier["used_bytes"]), f"{tier['hit_tokens']:,}"
-        rows.append((name, used, hits, *traffic, f"{tier['evictions']:,}"))
+        used = "-" if name == REMOTE else format_size(tier["used_bytes"])
+        evictions = "-" if name == REMOTE else f"{tier['evictions']:,}"
+        rows.append((name, used, f"{tier['hit_tokens']:,}", *traffic, evictions))
     return table(["Tier", ">Stored", ">Hit tokens", ">Read", ">Written", ">Evictions"], rows)

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector, CollectorRegistry
 from prometheus_client.utils import floatToGoString
 
 from kvkeep.metrics.events import Reason
-from kvkeep.metrics.series import TRANSFER_BOUNDS, Counter
+from kvkeep.metrics.series import REMOTE, TRANSFER_BOUNDS, Counter
 from kvkeep.metrics.snapshot import Snapshot
 
 _RATIOS = {
@@ -61,7 +61,8 @@ def _ratios(snapshot: Snapshot) -> Iterator[Metric]:
 
 
 def _counters(snapshot: Snapshot) -> Iterator[Metric]:
-    values = {"model": snapshot.models, "tier": snapshot.tiers, "reason": list(map(str, Reason))}
+    local = [tier for tier in snapshot.tiers if tier != REMOTE]
+    values = {"model": snapshot.models, "tier": local, "reason": list(map(str, Reason))}
     for counter in Counter:
         if counter not in (Counter.TRANSFERS, Counter.TRANSFER_SECONDS):
             name = f"kvkeep_{counter.name.lower()}"

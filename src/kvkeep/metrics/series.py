@@ -34,3 +34,5 @@ class Counter(Enum):
 
 TRANSFER_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, math.inf)
 UNNAMED = "unnamed"
+REMOTE = "remote"
+"""The tier that machines share, so that no store knows what it holds or evicts."""
