@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.envs import free_port
 from kvkeep import machine
 from kvkeep.cli import checkup
 from kvkeep.tiers import arena
@@ -89,3 +90,18 @@ def test_engines_are_held_against_the_supported_versions(doctor, tmp_path, monke
 def test_a_folder_that_cannot_be_used(cli, folder):
     folder.touch()
     assert "Remedy: set KVKEEP_DIR" in cli("doctor", status=1)
+
+
+@pytest.mark.parametrize(
+    ("url", "status", "ending"),
+    [
+        ("{folder}/shared?timeout=20s", 0, "answers"),
+        ("{folder}/no/mount?timeout=20s", 1, "No such file or directory"),
+        ("redis://:hunter2@127.0.0.1:{port}", 1, "does not answer"),
+    ],
+)
+def test_the_remote_is_tried(doctor, tmp_path, monkeypatch, url, status, ending):
+    monkeypatch.setenv("KVKEEP_REMOTE", url.format(folder=tmp_path.as_uri(), port=free_port()))
+    detail = doctor(status)["remote"]["detail"]
+    assert detail.endswith(ending)
+    assert "hunter2" not in detail

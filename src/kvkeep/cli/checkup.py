@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -15,11 +16,14 @@ from packaging.specifiers import SpecifierSet
 
 from kvkeep import machine
 from kvkeep.cli import speeds
+from kvkeep.faults import Faults
 from kvkeep.inspection import snapshot_of
+from kvkeep.metrics.recorder import Recorder
 from kvkeep.settings import Settings, format_size
 from kvkeep.tiers import arena, memory
 from kvkeep.tiers.folder import Folder
 from kvkeep.tiers.region import CHUNK, Region
+from kvkeep.tiers.remote.link import Link
 
 ENGINES = {"transformers": ">=5.17,<6", "vllm": ">=0.32,<0.37", "sglang": ">=0.5.23,<0.6"}
 
@@ -56,6 +60,8 @@ def checkup(settings: Settings) -> Iterator[Finding]:
     except OSError as error:
         detail = f"cannot use {settings.dir}: {error.strerror or error}"
         yield Finding("folder", "error", detail, "set KVKEEP_DIR to a folder that you can write to")
+    if settings.remote:
+        yield _remote(settings.remote)
 
 
 def _judged(check: str, is_fine: bool, detail: str, remedy: str) -> Finding:
@@ -133,6 +139,18 @@ def _disk(settings: Settings, nearest: Path, trial: Path) -> Iterator[Finding]:
         yield _speed("disk", Settings(trial, memory=0, disk=2 * trial_bytes), trial_bytes)
     except OSError as error:
         yield Finding("disk tier", "error", str(error), f"free some space, or {_MOVE}")
+
+
+def _remote(url: str) -> Finding:
+    try:
+        with closing(Link(url, Faults(Recorder()))) as link:
+            if link.up:
+                return Finding("remote", "ok", f"{link.address} answers")
+    except ValueError as error:
+        detail = str(error).removeprefix("remote: ")
+        return Finding("remote", "error", detail, "correct KVKEEP_REMOTE, or its credentials")
+    remedy = "start its server, or check the address and the network"
+    return Finding("remote", "error", f"{link.address} does not answer", remedy)
 
 
 def _has_direct_io(folder: Path) -> bool:
