@@ -14,6 +14,7 @@ from kvkeep.layout.groups import Kind
 from kvkeep.layout.pages import Pages
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
+from kvkeep.tiers.remote.backend import RefusedError
 from kvkeep.tiers.remote.shared_folder import SharedFolder
 from kvkeep.transfer.choice import mover_for
 from tests.engine import MODEL, Engine, entry_files, prompt
@@ -141,3 +142,17 @@ def test_a_lone_snapshot_is_found(open_):
     assert writer.open(MODEL, layout).save(chain.head(300), blocks).result() == 200
     writer.flush()
     assert open_().open(MODEL, layout).lookup(chain) == 200
+
+
+def test_a_remote_that_comes_up_only_to_refuse_says_why(open_, monkeypatch, caplog):
+    answers = [ConnectionError("not up yet"), *[RefusedError("wrong password")] * 2]
+
+    def connect(_):
+        if answers:
+            raise answers.pop(0)
+
+    monkeypatch.setattr(SharedFolder, "connect", connect)
+    link = link_of(open_())
+    wait_for(lambda: link.up)
+    causes = [warning.rpartition(": ")[2] for warning in warnings(caplog)]
+    assert causes == ["not up yet", "wrong password"]

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from kvkeep.faults import Faults
@@ -134,11 +133,18 @@ class Link:
         raise error
 
     def _reconnect(self) -> None:
-        pause = self._rest
+        pause, refused = self._rest, False
         while not self._closed.wait(pause):
             pause, started = _RETRY_EVERY, time.monotonic()
-            with suppress(OSError):
+            try:
                 self.backend.connect()
+            except RefusedError as error:  # the first warning said only that it was down
+                if not refused:
+                    self._faults.report("the remote denies access", f"{self.address}: {error}")
+                refused = True
+            except OSError:
+                continue
+            else:
                 if (now := time.monotonic()) - started < self.timeout:
                     self.up, self._up_since = not self._closed.is_set(), now
                     log.info("kvkeep: %s answers again", self.address)
