@@ -53,7 +53,7 @@ def test_entries_that_a_salt_cannot_reach_are_pointed_out(cli, open_store):
     assert "those of 'served' stay" in cli("clear", "--salt", "tenant")
 
 
-@pytest.mark.parametrize("age", ["7", "soon", "-1d", "", "1.2.3d"])
+@pytest.mark.parametrize("age", ["7", "soon", "-1d", "", "1.2.3d", "1M", "9" * 400 + "d"])
 def test_an_unclear_age_is_refused(cli, age):
     assert "is not an age" in cli("clear", "--older-than", age, status=2)
 

@@ -21,9 +21,9 @@ from kvkeep.settings import format_size
 def _age(_: object, __: object, text: str | None) -> float | None:
     if text is None:
         return None
-    # A bare number would be seconds, and someone who meant days would lose everything.
-    if text.strip()[-1:].isalpha():
-        with suppress(humanfriendly.InvalidTimespan, ValueError):
+    # A bare number would be seconds, and 1M a minute: who meant days or a month would lose all.
+    if text.strip()[-1:].isalpha() and not text.strip().endswith("M"):
+        with suppress(humanfriendly.InvalidTimespan, ValueError, OverflowError):
             return float(humanfriendly.parse_timespan(text))
     raise click.BadParameter(f"{text!r} is not an age: write one like 30m, 12h or 7d")
 
