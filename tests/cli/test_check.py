@@ -36,3 +36,13 @@ def test_a_terminal_gets_a_progress_bar(entries, folder):
     with in_terminal("check", "--dir", folder) as terminal:
         terminal.expect("no problems")
     assert b"Checking" in terminal.shown
+
+
+def test_entries_under_another_key_are_not_called_checked(cli, open_store, monkeypatch):
+    monkeypatch.setenv("KVKEEP_KEY", "k" * 32)
+    with open_store(0, "4MiB") as store:
+        Engine(store).save(prompt(1, 32))
+    assert cli("check", "--json")["unverified"] == 0
+    monkeypatch.delenv("KVKEEP_KEY")
+    assert cli("check", "--json")["unverified"] == 4
+    assert "4 entries could not be verified" in cli("check")
