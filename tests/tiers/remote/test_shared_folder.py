@@ -14,6 +14,7 @@ from kvkeep.layout.groups import Kind
 from kvkeep.layout.pages import Pages
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
+from kvkeep.tiers.remote import shared_folder
 from kvkeep.tiers.remote.backend import RefusedError
 from kvkeep.tiers.remote.shared_folder import SharedFolder
 from kvkeep.transfer.choice import mover_for
@@ -156,3 +157,18 @@ def test_a_remote_that_comes_up_only_to_refuse_says_why(open_, monkeypatch, capl
     wait_for(lambda: link.up)
     causes = [warning.rpartition(": ")[2] for warning in warnings(caplog)]
     assert causes == ["not up yet", "wrong password"]
+
+
+def test_a_sweep_may_remove_a_folder_that_is_about_to_be_written(open_, monkeypatch, caplog):
+    swept = []
+
+    def open_after_a_sweep(path, *args, **kwargs):
+        if not swept:
+            swept.append(path.parent.rmdir())
+        return open(path, *args, **kwargs)
+
+    monkeypatch.setattr(shared_folder, "open", open_after_a_sweep, raising=False)
+    saved(open_(), prompt(1, 1))
+    assert swept
+    assert Engine(open_()).load(prompt(1, 1)) == 1
+    assert not warnings(caplog)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from kvkeep.arrays import Bytes
 from kvkeep.tiers.remote.address import Address
@@ -87,10 +88,7 @@ class SharedFolder(Backend):
         path = self._root / name
         draft = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
         try:
-            if not path.parent.is_dir():
-                for folder in reversed(Path(name).parents[:-1]):
-                    (self._root / folder).mkdir(self._mode, exist_ok=True)
-            with open(draft, "xb", opener=partial(os.open, mode=self._mode & 0o666)) as file:
+            with self._open_new(draft) as file:
                 file.writelines(contents)
             draft.rename(path)
         except OSError as error:
@@ -98,6 +96,17 @@ class SharedFolder(Backend):
             if error.errno in _FINAL:
                 raise RefusedError(error.strerror) from None
             raise
+
+    def _open_new(self, path: Path) -> BinaryIO:
+        def attempt() -> BinaryIO:
+            if not path.parent.is_dir():
+                for folder in reversed(path.relative_to(self._root).parents[:-1]):
+                    (self._root / folder).mkdir(self._mode, exist_ok=True)
+            return open(path, "xb", opener=partial(os.open, mode=self._mode & 0o666))
+
+        with _unless_gone():  # a sweep may remove a folder before the file is in it
+            return attempt()
+        return attempt()
 
 
 def _raise_unless_gone(error: OSError) -> None:
