@@ -23,6 +23,8 @@ SECRET = "hunter2"
         (f"redis://:1?{SECRET}@127.0.0.1", "percent-encode"),
         (f"redis://:1#{SECRET}@127.0.0.1", "percent-encode"),
         (f"redis://127.0.0.1?password={SECRET}", "password is not an option"),
+        (f"redis://:{SECRET}\udcff@127.0.0.1:1", "must be UTF-8"),
+        ("s3://b?endpoint=http://127.0.0.1:1&skip_signature=1&config=x", "config is not an option"),
         ("redis://127.0.0.1?timeout=soon", "timeout must be above zero"),
         ("redis://127.0.0.1?expire=0", "expire must be above zero"),
         (f"s3://id:{SECRET}@bucket", "give credentials in the usual"),

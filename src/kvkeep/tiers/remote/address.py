@@ -1,6 +1,7 @@
 """A remote's URL, which may hold secrets and is therefore never shown whole."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -27,6 +28,8 @@ class Address:
             raise ValueError(f"the URL is ambiguous: {_ESCAPE}")
         self.scheme, self.host, self.path = parts.scheme, parts.hostname, unquote(parts.path)
         self.user, self.password = unquote(parts.username or ""), unquote(parts.password or "")
+        if re.search(r"[\ud800-\udfff]", self.user + self.password):  # an encoder would quote them
+            raise ValueError("the user and the password must be UTF-8")
         self.options = dict(parse_qsl(parts.query, keep_blank_values=True))
         """Each is removed by the code that uses it."""
         self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

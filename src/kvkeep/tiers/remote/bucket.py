@@ -19,6 +19,7 @@ from kvkeep.tiers.scratch import scratch
 _TRANSFER_SECONDS = 5  # on top of the timeout; whoever waits for a request gives up sooner
 _LARGEST_NOTE = 1 << 20
 _PAGE = 1000
+_NOT_TEXT = {"config", "client_options", "retry_config", "credential_provider"}  # to obstore
 
 
 class Bucket(Backend):
@@ -32,6 +33,8 @@ class Bucket(Backend):
             )
         self.budget = address.size("budget", "100GiB")
         options: dict[str, Any] = address.options
+        if wrong := _NOT_TEXT.intersection(options):
+            raise ValueError(f"{min(wrong)} is not an option that a URL can give")
         if not options.get("endpoint", "https://").startswith(("http://", "https://")):
             raise ValueError("endpoint must begin with https:// or http://")
         if address.scheme == "s3":
