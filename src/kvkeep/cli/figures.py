@@ -72,7 +72,7 @@ def _model(snapshot: Snapshot, model: str) -> Figures:
 
     is_timed = snapshot.total(Counter.COMPUTED_TOKENS, model=model) > 0
     misses = {reason: totals(_BY_REASON, reason=reason) for reason in snapshot.values("reason")}
-    result = totals(_BY_MODEL) | {
+    result: Figures = totals(_BY_MODEL) | {
         "hit_rate": snapshot.hit_rate(model),
         "saved_seconds": snapshot.total(Counter.SAVED_SECONDS, model=model) if is_timed else None,
         "misses": {reason: miss for reason, miss in misses.items() if miss["requests"]},
