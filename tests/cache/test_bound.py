@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -174,3 +176,17 @@ def test_numpy_integers_are_integers(open_store):
 def test_a_block_larger_than_the_budget_is_a_warning(open_store, caplog):
     assert Engine(open_store("8KiB", 0)).save(PROMPT) == 0
     assert "larger than the memory tier" in caplog.text
+
+
+@pytest.mark.parametrize("memory", ["16MiB", 0])
+def test_a_finished_transfer_keeps_no_tensor_alive(open_store, memory):
+    store, layer = open_store(memory), noise(8, 4)
+    cache, alive = store.bind([layer], MODEL, 1), weakref.ref(layer)
+    gc.disable()
+    try:
+        assert cache.save([1], [0]).result() == cache.load([1], [1]).result() == 1
+        store.close()
+        del cache, layer
+        assert alive() is None
+    finally:
+        gc.enable()

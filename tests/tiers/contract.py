@@ -152,6 +152,10 @@ class RemoteContract(TierContract):
         assert counted(store, Counter.HIT_TOKENS, "memory") == 160
         assert counted(store, Counter.HIT_TOKENS, "remote") == 0
 
+    def test_prefetch_counts_only_what_this_machine_can_hold(self, open_):
+        saved(open_(), prompt(1, 50))
+        assert Engine(open_(memory="256KiB", disk=0)).cache.prefetch(prompt(1, 50)).result() <= 64
+
     def test_a_local_head_goes_on_with_a_remote_tail(self, open_):
         tokens, store = prompt(1, 250), open_()
         saved(open_(dir=store.settings.dir, remote=""), tokens[: 77 * BLOCK_TOKENS])

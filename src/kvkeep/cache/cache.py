@@ -1,7 +1,7 @@
 """One model's KV in a store: the interface that engine adapters build on."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import numpy as np
 
@@ -105,14 +105,18 @@ class Cache:
         return runtime.loaders.submit(run)
 
     def prefetch(self, chain: Chain) -> Future[int]:
-        """Brings the longest stored prefix into the fastest tier. Resolves to its length."""
+        """Brings the longest stored prefix into the fastest tier. Resolves to what is local."""
         runtime = self._runtime()
         lanes = self._lanes(runtime, chain)
         for lane in lanes:
             lane.table[:] = np.arange(len(lane.table))
-        return runtime.loaders.submit(
-            Load(runtime, lanes, 0, leader=False).fetch, Place.head().stamp
-        )
+
+        def fetch() -> int:
+            Load(runtime, lanes, 0, leader=False).fetch(Place.head().stamp)
+            wait([runtime.write_behind.barrier()], self.longest_wait)  # for what went to disk
+            return longest_hit(self.layout, [runtime.stored(lane.keys) for lane in lanes])
+
+        return runtime.loaders.submit(fetch)
 
     def resume(self, head: Chain) -> Place:
         """Marks `head` as used, and returns the place `at` which to save or load what follows it.

@@ -13,7 +13,7 @@ _OTHERS_TRIED = 256  # the most recently opened namespaces
 _LOSSES = {
     Reason.EVICTED: "was stored, then evicted",
     Reason.DAMAGED: "was stored, but its file was damaged or deleted",
-    Reason.TOO_SLOW: "is stored, but the tier that holds it was too slow",
+    Reason.TOO_SLOW: "may be stored, but a tier was too slow to serve it",
     Reason.DROPPED: "was computed before, but its save was dropped",
 }
 
@@ -56,6 +56,8 @@ def _cause(runtime: Runtime, own: Namespaces, chain: Chain, hit: int) -> tuple[R
         return Reason.NO_SNAPSHOT, detail
     if differences := _nearest_other(runtime, own, chain, (gap + 1) * size):
         return Reason.OTHER_IDENTITY, f"is stored under {differences}"
+    if runtime.remote and not runtime.remote.link.up:
+        return Reason.TOO_SLOW, _LOSSES[Reason.TOO_SLOW]
     if gap and runtime.is_continued(keys[lead][gap - 1]):
         tokens = f"{gap * size} to {(gap + 1) * size - 1}"
         return Reason.DIVERGED, f"leaves a stored prompt in the block of tokens {tokens}"
@@ -71,6 +73,8 @@ def _nearest_other(runtime: Runtime, own: Namespaces, chain: Chain, end: int) ->
     for index in np.flatnonzero(runtime.stored(keys)):
         theirs = known[others[index]].description["identity"]
         names = [n for n in own.identity | theirs if own.identity.get(n) != theirs.get(n)]
+        if {"name", "weights"} <= set(names):
+            continue  # simply another model, such as this one's draft
         if "dtype" in names and "layout" in names:
             names.remove("layout")  # which follows from the dtype
         candidates.append([f"{n} {theirs.get(n)!r} (here {own.identity.get(n)!r})" for n in names])

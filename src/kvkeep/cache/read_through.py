@@ -93,7 +93,7 @@ class _Read:
             copy = copiers.submit(fulfil, self.restored, self._restore, data, proof, urgent=True)
             if give_back:
                 copy.add_done_callback(
-                    lambda _: (self._written or copy).add_done_callback(lambda _: give_back())
+                    lambda done: (self._written or done).add_done_callback(lambda _: give_back())
                 )
 
     def _buffer(self) -> tuple[Bytes, Callable[[], None] | None]:
