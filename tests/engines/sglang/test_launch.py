@@ -73,6 +73,16 @@ def test_an_extra_config_file_is_merged(tmp_path, name, text):
     assert extra_of(f"{EXTRA}=@{tmp_path / name}") == EXTRA_CONFIG | {"dir": "/kv"}
 
 
+def test_a_secret_never_moves_from_a_file_to_the_command_line(tmp_path):
+    (path := tmp_path / "a.toml").write_text('remote = "redis://:secret@host"')
+    with pytest.raises(ValueError, match="set KVKEEP_REMOTE instead"):
+        command([*SERVE, EXTRA, f"@{path}"])
+
+
+def test_an_abbreviated_flag_is_merged_too():
+    assert extra_of(EXTRA[:-7], '{"dir": "/kv"}') == EXTRA_CONFIG | {"dir": "/kv"}
+
+
 def test_a_complete_extra_config_file_stays_a_file(tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps(EXTRA_CONFIG | {"dir": "/kv"}))
     assert command([*SERVE, EXTRA, f"@{path}"])[-1] == f"@{path}"

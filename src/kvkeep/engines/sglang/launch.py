@@ -46,6 +46,7 @@ def command(argv: Sequence[str]) -> list[str]:
 
     rest, storage = _take(argv, _STORAGE)
     rest, text = _take(rest, _EXTRA)
+    typed = text is not None and not text.startswith("@")
     storage, text = storage or given.get(_STORAGE), text or given.get(_EXTRA)
     extra = _table(_EXTRA, lambda: _parse(text or {}))
     if storage not in (None, "file", "dynamic") or not _is_ours(extra):
@@ -56,6 +57,11 @@ def command(argv: Sequence[str]) -> list[str]:
     merged = EXTRA_CONFIG | extra
     # A file that needs no change stays a file, and its contents stay out of the process list.
     if merged != extra or not isinstance(text, str):
+        if not typed and (secret := extra.keys() & {"key", "remote"}):
+            raise ValueError(
+                f"the file's {min(secret)!r} would show in the process list: "
+                f"set KVKEEP_{min(secret).upper()} instead"
+            )
         text = json.dumps(merged, default=str)
     return [*rest, *([] if _ENABLE in rest else [_ENABLE]), _STORAGE, "dynamic", _EXTRA, text]
 
@@ -69,7 +75,9 @@ def _take(argv: Sequence[str], flag: str) -> tuple[list[str], str | None]:
     rest, value, words = [], None, iter(argv)
     for word in words:
         name, joined, attached = word.partition("=")
-        if name != flag:
+        # SGLang takes any unambiguous start of a flag for the flag.
+        abbreviated = flag == _EXTRA and flag.startswith(name) and len(name) > len(_STORAGE)
+        if name != flag and not abbreviated:
             rest.append(word)
         elif (value := attached if joined else next(words, "--")).startswith("--"):
             raise ValueError(f"{flag} needs a value")
