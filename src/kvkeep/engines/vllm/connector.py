@@ -1,6 +1,5 @@
 """vLLM's connector interface, translated for the scheduler's side and the workers'."""
 
-import inspect
 import logging
 import math
 from functools import partial
@@ -16,13 +15,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
     SupportsHMA,
 )
+from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvkeep.engines.vllm import identity
 from kvkeep.engines.vllm.groups import layer_groups
-from kvkeep.engines.vllm.hooks import survive_module_scan
+from kvkeep.engines.vllm.hooks import caller, survive_module_scan
 from kvkeep.engines.vllm.keys import Hashing
 from kvkeep.engines.vllm.messages import Report, Step
+from kvkeep.engines.vllm.metrics import Meter, export
 from kvkeep.engines.vllm.scheduler import Scheduler
 from kvkeep.engines.vllm.worker import Worker, pages_of
 from kvkeep.layout.groups import Kind
@@ -71,6 +72,12 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             if part:
                 part.close()
 
+    @classmethod
+    def build_prom_metrics(cls, vllm_config: VllmConfig, *_: object, **__: object) -> None:
+        settings = Settings.resolve(**vllm_config.kv_transfer_config.kv_connector_extra_config)
+        if not settings.disable:
+            export(settings.dir)
+
     # The scheduler's side.
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
@@ -81,11 +88,13 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 config.num_prefill_lookahead_tokens,
                 identity.adapter_settings(config),
             )
+            record = partial(self._store.record, config.model_config.model)
             self._scheduler = Scheduler(
                 self._store,
                 kv_cache_manager,
                 self._groups,
                 hashing,
+                Meter(record, caller(SchedulerInterface)),
                 ranks=config.parallel_config.world_size,
                 saves=self._kv_transfer_config.is_kv_producer,
                 resumes_anywhere=self._resumes_anywhere,
@@ -107,6 +116,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         if not self._scheduler:
             return Step(0)
+        self._scheduler.meter.planned(scheduler_output)
         snapshots = scheduler_output.kv_connector_block_state.boundary_state_offloads
         return self._scheduler.plan(scheduler_output.num_scheduled_tokens, snapshots)
 
@@ -143,7 +153,9 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         if not self._store:
             return
-        engine = _calling_worker()
+        from vllm.v1.worker.worker_base import WorkerBase  # noqa: PLC0415 - only workers need it
+
+        engine = caller(WorkerBase)  # for the model, whose weights are part of every key
         config = engine.vllm_config  # under MultiConnector, this connector has only a copy
         if config.kv_transfer_config.kv_load_failure_policy != "recompute":
             raise ValueError(
@@ -195,13 +207,3 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def build_connector_worker_meta(self) -> Report | None:
         return (self._worker and self._worker.report()) or None
-
-
-def _calling_worker() -> Any:
-    """vLLM gives a connector no way to the model, whose weights are part of every key."""
-    from vllm.v1.worker.worker_base import WorkerBase  # noqa: PLC0415 - only workers need it
-
-    for caller in inspect.stack(context=0):
-        if isinstance(worker := caller.frame.f_locals.get("self"), WorkerBase):
-            return worker
-    raise RuntimeError("kvkeep does not support this version of vLLM: see docs/vllm.md")

@@ -1,8 +1,10 @@
 """For the little that vLLM's connector interface does not cover."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
+from typing import Any
 
 
 def wrap(target: object, methods: Iterable[str], around: Callable[..., object]) -> None:
@@ -10,6 +12,14 @@ def wrap(target: object, methods: Iterable[str], around: Callable[..., object]) 
     for name in methods:
         if method := getattr(target, name, None):
             setattr(target, name, update_wrapper(partial(around, method), method))
+
+
+def caller(kind: type) -> Any:
+    """The nearest object of this kind up the stack: vLLM hands a connector none of its own."""
+    for call in inspect.stack(context=0):
+        if isinstance(candidate := call.frame.f_locals.get("self"), kind):
+            return candidate
+    raise RuntimeError("kvkeep does not support this version of vLLM: see docs/vllm.md")
 
 
 def survive_module_scan() -> None:

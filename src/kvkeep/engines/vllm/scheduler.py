@@ -15,6 +15,7 @@ from kvkeep.engines.vllm.holds import Holds
 from kvkeep.engines.vllm.keys import Hashing, RequestKeys
 from kvkeep.engines.vllm.lookups import Lookup, Ranks
 from kvkeep.engines.vllm.messages import Job, LayerGroup, Load, Report, Step
+from kvkeep.engines.vllm.metrics import Meter
 from kvkeep.identity.checkpoint import checkpoint_digest
 from kvkeep.layout.groups import Kind
 from kvkeep.store import Store
@@ -37,6 +38,8 @@ class _Progress:
     """The tokens that vLLM had when it last asked."""
     loaded: int | None = None
     """From admission to the first step: the leading tokens that are known to come from here."""
+    offered: range = range(0)
+    counted: bool = False
     load_failed: bool = False
     saved: int = 0
     since: int = 0
@@ -50,6 +53,7 @@ class Scheduler:
         manager: Any,
         groups: Sequence[LayerGroup],
         hashing: Hashing,
+        meter: Meter,
         *,
         ranks: int,
         saves: bool,
@@ -58,7 +62,7 @@ class Scheduler:
         """`manager` is vLLM's `KVCacheManager`."""
         self._store, self._manager, self._groups, self._hashing = store, manager, groups, hashing
         self._ranks, self.holds, self._saves = Ranks(store, ranks), Holds(manager, ranks), saves
-        self._resumes_anywhere = resumes_anywhere
+        self._resumes_anywhere, self.meter = resumes_anywhere, meter
         self.events = None
         if manager.enable_kv_cache_events:
             self.events = Events(groups, manager.block_pool.hash_block_size, self._ranks.visible)
@@ -106,6 +110,7 @@ class Scheduler:
             progress.since, progress.loaded = self._step.number, 0 if progress.start else tokens
         if tokens:
             start, stop = progress.start, progress.start + tokens
+            progress.offered = range(start, stop)
             stop += -stop % self._hashing.block_tokens
             chain = progress.keys.chain(stop, self._ranks.revision)
             tables = self._tables(request, start, stop)
@@ -176,6 +181,9 @@ class Scheduler:
         request = progress.request
         before = request.num_computed_tokens
         prefill = before < request.num_prompt_tokens
+        if not progress.counted:
+            progress.counted = True
+            self.meter.started(request, progress.keys, progress.offered, self._ranks)
         if progress.loaded is not None:
             if before > progress.loaded:
                 progress.since = self._oldest_block
