@@ -334,6 +334,13 @@ def test_weights_written_in_place_on_one_rank_are_seen_after_a_reset(start):
     assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, HIT]
 
 
+def test_weights_written_in_place_are_seen_after_a_plain_reset(start):
+    engine = start()
+    assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, HIT]
+    engine.ranks[0].model.weight.data.fill_(2)
+    assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, HIT]
+
+
 def test_kv_that_vllm_kept_from_old_weights_is_not_saved(start, monkeypatch, moved):
     engine = start()
     engine.hit(PROMPT)

@@ -12,8 +12,8 @@ class Holds:
     them: it may finish, be aborted or pre-empted, or slide its window on.
     """
 
-    def __init__(self, manager: Any, ranks: int) -> None:
-        self._pool, self._ranks = manager.block_pool, ranks
+    def __init__(self, manager: Any, ranks: int, on_reset: Callable[[], None]) -> None:
+        self._pool, self._ranks, self._on_reset = manager.block_pool, ranks, on_reset
         self._blocks: dict[int, list[Any]] = {}
         self._copied = Counter[int]()
         self.emptied = True
@@ -47,5 +47,7 @@ class Holds:
         done = reset()
         for blocks in self._blocks.values():
             self._pool.touch(blocks)
-        self.emptied |= done
+        if done:
+            self.emptied = True
+            self._on_reset()
         return done

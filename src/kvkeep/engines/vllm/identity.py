@@ -92,7 +92,8 @@ def files_digest(config: VllmConfig, memo_dir: Path, loaded_after: float) -> str
 
 def configured_at(config: VllmConfig) -> float:
     """A time shortly before vLLM read the weights: it names an instance by the clock."""
-    return int(config.instance_id) / 1e9
+    # Replicas under Ray get a suffix.
+    return int(config.instance_id.partition("_")[0]) / 1e9
 
 
 def adapter_settings(config: VllmConfig) -> object:

@@ -1,7 +1,7 @@
 """A request's chain: its tokens, and whatever else of the request shapes their KV."""
 
 import hashlib
-import re
+import itertools
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -11,8 +11,6 @@ import torch
 
 from kvkeep.engines.vllm.messages import Adapter
 from kvkeep.identity.chain import Chain
-
-_CONTENT_HASH = re.compile(r"(.*:)?[0-9a-f]{64,}")
 
 
 @dataclass(frozen=True)
@@ -29,11 +27,11 @@ class RequestKeys:
     def __init__(self, request: Any, hashing: Hashing, adapter: Future[str | None] | None) -> None:
         """`adapter` resolves to the digest of the request's LoRA adapter, if it has one."""
         self._request, self._hashing, self._adapter = request, hashing, adapter
-        self._inputs = [*self._media(), *self._embeddings()]
+        media = [(feature, _content(feature.data)) for feature in request.mm_features]
+        self._inputs = [*itertools.starmap(_mark, media), *self._embeddings()]
         self._last: tuple[object, Chain] | None = None
-        # A name that the client made up for an image may name another in the next run.
-        named = [f for f in request.mm_features if not _CONTENT_HASH.fullmatch(f.identifier)]
-        self._first_named = min((f.mm_position.offset for f in named), default=2**62)
+        unseen = (feature.mm_position.offset for feature, content in media if not content)
+        self._first_unseen = min(unseen, default=2**62)
 
     @property
     def ready(self) -> bool:
@@ -52,7 +50,7 @@ class RequestKeys:
         # A streaming session rewrites its own past.
         if self._request.resumable or (self._adapter and not self.adapter):
             return 0
-        known: int = min(self._request.num_tokens, self._first_named) - self._hashing.lookahead
+        known: int = min(self._request.num_tokens, self._first_unseen) - self._hashing.lookahead
         return max(known, 0)
 
     def chain(self, tokens: int, revision: str | None) -> Chain:
@@ -82,11 +80,6 @@ class RequestKeys:
             context["adapter"] = adapter.digest, fused, self._hashing.adapter_settings
         return context or None
 
-    def _media(self) -> Iterator[tuple[int, object]]:
-        for feature in self._request.mm_features:
-            place = feature.mm_position
-            yield place.offset, (feature.modality, feature.identifier, place.offset, place.length)
-
     def _embeddings(self) -> Iterator[tuple[int, object]]:
         if (embeddings := self._request.prompt_embeds) is None:
             return
@@ -95,3 +88,32 @@ class RequestKeys:
         for start in range(0, len(data), size):
             content = hashlib.sha256(data[start : start + size]).digest()
             yield start, (content, str(embeddings.dtype), is_token[start : start + size])
+
+
+def _mark(feature: Any, content: object) -> tuple[int, object]:
+    place = feature.mm_position
+    return place.offset, (feature.modality, feature.identifier, content, place.offset, place.length)
+
+
+def _content(item: Any) -> object:
+    """What a media item holds, or None if the scheduler was not sent its tensors.
+
+    Its identifier will not do: it may come from a name that the client made up for this run.
+    """
+    fields = item.get_data() if item else {}
+    if not any(isinstance(value, torch.Tensor | list | tuple) for value in fields.values()):
+        return None
+    return {name: _spelled(value) for name, value in fields.items()}
+
+
+def _spelled(value: Any) -> object:
+    if isinstance(value, list | tuple):
+        return list(map(_spelled, value))
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    data = value.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1)
+    return (
+        str(value.dtype),
+        value.shape,
+        hashlib.sha256(data.view(torch.uint8).numpy().data).digest(),
+    )

@@ -61,7 +61,9 @@ class Scheduler:
     ) -> None:
         """`manager` is vLLM's `KVCacheManager`."""
         self._store, self._manager, self._groups, self._hashing = store, manager, groups, hashing
-        self._ranks, self.holds, self._saves = Ranks(store, ranks), Holds(manager, ranks), saves
+        self._ranks, self._saves = Ranks(store, ranks), saves
+        # A reset of vLLM's own cache is all that it needs after weights were written in place.
+        self.holds = Holds(manager, ranks, lambda: self._forget_weights(was_reset=False))
         self._resumes_anywhere, self.meter = resumes_anywhere, meter
         self.events = None
         if manager.enable_kv_cache_events:

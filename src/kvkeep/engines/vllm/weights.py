@@ -6,7 +6,7 @@ up to the user. So the methods that replace them are wrapped.
 
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from kvkeep.engines.vllm.messages import Adapter
 from kvkeep.identity.checkpoint import checkpoint_digest
 from kvkeep.identity.digest import digest
 
+_SAMPLED = 32
 _UPDATES = ("update_weights", "finish_weight_update", "reset_weights")
 
 
@@ -33,7 +34,7 @@ class Weights:
         self._files_digest, self._next_step = files_digest, next_step
         self._at_start = self._digest = at_start
         self._checksum_at_start = self._checksum = _checksum(self._models)
-        self._updated = False
+        self._sample, self._updated = _sample(self._models), False
         self.changed_at = 0
         """The first step that ran with the present weights."""
         wrap(worker, ["reload_weights"], self._reload)
@@ -43,7 +44,8 @@ class Weights:
 
     def fingerprint(self, step: int, *, was_reset: bool) -> str:
         """Stands for the present weights. Those that no files stand for get a name of their own."""
-        if self._updated or was_reset:
+        sampled, self._sample = self._sample, _sample(self._models)
+        if self._updated or was_reset or sampled != self._sample:
             checksum = _checksum(self._models)
             if not self._updated and (checksum is None or checksum != self._checksum):
                 self._digest, self.changed_at = _unique(), step
@@ -110,20 +112,35 @@ def _unique() -> str:
     return f"run-{secrets.token_hex(16)}"
 
 
-def _checksum(models: Iterable[torch.nn.Module]) -> list[int] | None:
-    """Sees any update in place, at the speed of the device. None if a tensor hides its bytes."""
+def _flattened(models: Sequence[torch.nn.Module]) -> list[torch.Tensor] | None:
+    """Each parameter in the order of its memory. None if one hides its bytes."""
     tensors = [parameter.data for model in models for parameter in model.parameters()]
     if any(type(tensor) is not torch.Tensor or tensor.is_meta for tensor in tensors):
         return None
+    return [
+        t.permute(sorted(range(t.ndim), key=t.stride, reverse=True)).reshape(-1) for t in tensors
+    ]
+
+
+def _sample(models: Sequence[torch.nn.Module]) -> bytes:
+    """A few elements of each parameter: enough to see training, and what a sum cannot: order."""
+    picks = (flat[:: len(flat) // _SAMPLED | 1].cpu() for flat in _flattened(models) or ())
+    return b"".join(
+        pick.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+        for pick in picks
+    )
+
+
+def _checksum(models: Sequence[torch.nn.Module]) -> object:
+    """Reads every byte, at the speed of the device. None if that cannot be done."""
+    if (tensors := _flattened(models)) is None:
+        return None
     sums = []
     for tensor in tensors:
-        in_memory_order = tensor.permute(
-            sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        )
-        data = in_memory_order.reshape(-1).view(torch.uint8)
+        data = tensor.view(torch.uint8)
         # Sums of narrower words would go through a widened copy.
         start = min(-data.storage_offset() % 8, len(data))
         stop = start + (len(data) - start) // 8 * 8
         words = data[start:stop].view(torch.int64) if stop > start else data[:0]
         sums.append(words.sum() + data[:start].sum() + data[stop:].sum())
-    return [int(total) for total in sums]
+    return [int(total) for total in sums], _sample(models)
