@@ -121,6 +121,7 @@ def _model_settings(model: Any) -> dict[str, object]:
 
 def _layer_settings(layer: Any) -> dict[str, object]:
     scales = _pick(layer, ("_k_scale", "_v_scale"))
+    settings: dict[str, object]
     settings = {name: scale.tolist() for name, scale in scales.items() if torch.is_tensor(scale)}
     if hasattr(layer, "get_attn_backend"):
         settings["backend"] = layer.get_attn_backend()
