@@ -8,7 +8,7 @@ from kvkeep.arrays import leading
 from kvkeep.engines.vllm.keys import Hashing, RequestKeys
 
 TOKENS = list(range(70))
-CAT, DOG = "c" * 64, "d" * 64
+CAT, DOG = torch.zeros(3, 4, dtype=torch.bfloat16), torch.ones(3, 4, dtype=torch.bfloat16)
 
 
 def keys(tokens=TOKENS, lookahead=0, adapter=None, **fields):
@@ -29,9 +29,11 @@ def shared(one, other):
     return 16 * leading((first[:count] == second[:count]).all(axis=1))
 
 
-def image(identifier, offset=40, **options):
+def image(pixels, offset=40, **options):
+    """Always under one identifier, as when a client reuses a name."""
+    data = None if pixels is None else SimpleNamespace(get_data=lambda: {"pixel_values": pixels})
     place = SimpleNamespace(offset=offset, length=10)
-    feature = SimpleNamespace(modality="image", identifier=identifier, mm_position=place)
+    feature = SimpleNamespace(modality="image", identifier="photo", data=data, mm_position=place)
     return keys(mm_features=[feature], **options)
 
 
@@ -57,8 +59,8 @@ def test_an_image_counts_from_its_block_on():
     assert shared(image(CAT), keys()) == 32
 
 
-def test_an_image_that_the_client_named_is_not_cached():
-    assert shared(image("photo-1"), image("photo-1")) == 32
+def test_an_image_whose_pixels_were_not_sent_is_not_cached():
+    assert shared(image(None), image(None)) == 32
 
 
 def test_adapters_count_by_content():

@@ -51,7 +51,7 @@ def test_a_hung_remote_is_a_miss_and_is_used_again(open_, shared, hang, caplog, 
     assert engine.load(tokens) == 0
     assert engine.save(prompt(2, 5)) == engine.load(prompt(2, 9)) == 5
     assert store.flush() == 1
-    assert counted(store, Counter.MISSES, Reason.TOO_SLOW) == 1
+    assert counted(store, Counter.MISSES, Reason.TOO_SLOW) == 2  # neither load got an answer
     assert counted(store, Counter.FAULTS, "serving without the remote") == 1
     assert len(warnings(caplog)) == 1
     over.set()
