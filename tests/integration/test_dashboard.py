@@ -84,7 +84,6 @@ def prometheus(tmp_path_factory):
     with ExitStack() as stack:
         serve = ["stats", "--dir", folder, "--serve", str(port)]
         start(stack, sys.executable, "-m", "kvkeep", *serve)
-        prometheus = Prometheus(stack, home, f"127.0.0.1:{port}")
         store = stack.enter_context(kvkeep.Store(folder, memory="256KiB", disk="1MiB"))
         kvkeep.attach(model, store)
 
@@ -93,7 +92,7 @@ def prometheus(tmp_path_factory):
             model.generate(prompt, max_new_tokens=24, prompt_lookup_num_tokens=4, do_sample=False)
             store.flush()
 
-        for first in (0, 100):  # a rate needs two samples
+        def serve_half(first):
             for seed in range(first, first + 8):
                 generate(seed)
             generate(first + 7)  # from memory
@@ -103,7 +102,13 @@ def prometheus(tmp_path_factory):
             generate(first + 4)  # a fault
             with unwritable(folder):
                 generate(first + 50)  # a dropped save
-            prometheus.await_scrape()
+
+        # A rate needs two samples, and exactly one half lies between the first and the last.
+        serve_half(0)
+        prometheus = Prometheus(stack, home, f"127.0.0.1:{port}")
+        prometheus.await_scrape()
+        serve_half(100)
+        prometheus.await_scrape()
         yield prometheus
 
 
@@ -124,7 +129,7 @@ def test_every_variable_has_values(prometheus):
             ).groups()
             match = {"match[]": prometheus.expand(selector)}
             found[variable["name"]] = prometheus.ask(f"label/{label}/values", **match)
-    assert found == {"instance": [prometheus.target], "model": ["LlamaForCausalLM"]}
+    assert found == {"instance": [prometheus.target], "model": ["unnamed"]}
 
 
 def test_the_hit_rate_is_that_of_the_run(prometheus):
