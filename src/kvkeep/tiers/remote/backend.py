@@ -1,5 +1,6 @@
 """What a kind of storage must offer: small notes, and entries that never change."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from importlib import import_module
@@ -36,6 +37,8 @@ class Backend(ABC):
     """How many names one call of `get`, `put` or `keep` serves in one round trip."""
     streams = 32
     """How many entries to read at once."""
+    lifetime = math.inf
+    """The seconds after which the server drops what was not renewed."""
     budget: int | None = None
     """The bytes that clients must trim it to, if it frees no space by itself."""
 

@@ -38,7 +38,7 @@ class RemoteTier:
         self._backend, self._metrics = self.link.backend, faults.metrics
         self._budget = Budget(self._backend.budget) if self._backend.budget else None
         self._seen: Recent[bytes, Slot] = Recent(60)  # by the key of each block
-        self._kept: Recent[str, bool] = Recent(60)
+        self._kept: Recent[str, bool] = Recent(min(60, self._backend.lifetime / 10))
         self._lost: Recent[int, bool] = Recent(3600)
 
     def find(

@@ -37,7 +37,8 @@ class Valkey(Backend):
         if not (address.host and database.isdecimal()):
             raise ValueError("write it as redis://[[user]:password@]host[:port][/database]")
         self._address, self._database = address, int(database)
-        self._expire = max(int(address.seconds("expire", "24h") * 1000), 1)
+        self.lifetime = address.seconds("expire", "24h")
+        self._expire = max(int(self.lifetime * 1000), 1)
         self._options: dict[str, Any] = {
             "host": address.host,
             "port": address.port or 6379,
