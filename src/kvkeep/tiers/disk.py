@@ -17,8 +17,9 @@ from kvkeep.tiers.database import DamagedDatabaseError
 from kvkeep.tiers.entry import Entry, Selection, Slot, Use
 from kvkeep.tiers.folder import Folder, Quota, file_size
 from kvkeep.tiers.healing import HealingDatabase
-from kvkeep.tiers.index import Index, new_stamp, schema
+from kvkeep.tiers.index import Index, new_stamp
 from kvkeep.tiers.seal import Seal
+from kvkeep.tiers.tables import schema
 from kvkeep.tiers.tier import Tier
 
 _ADOPTED_AT_ONCE = 1024

@@ -18,44 +18,15 @@ from typing import Any
 
 import numpy as np
 
-from kvkeep.arrays import KEY_BYTES, Keys, Mask, as_keys
-from kvkeep.tiers.database import Database, Session, json_fields
+from kvkeep.arrays import Keys, Mask, as_keys
+from kvkeep.tiers import tables
+from kvkeep.tiers.database import Database, Session
 from kvkeep.tiers.entry import Entry, Hit, Selection, Slot, Use
 from kvkeep.tiers.locks import Owner, dead_owners
 from kvkeep.tiers.space import Space
+from kvkeep.tiers.tables import EACH, MOST_VICTIMS
 
-# `blocks.id` is the first half of a key. `locate` compares the whole key with the entry's label,
-# which starts with the namespace and the tenant.
-_SCHEMA = """
-    CREATE TABLE tier (budget INTEGER, named INTEGER, space TEXT, complete INTEGER);
-    CREATE TABLE entries (
-        id INTEGER PRIMARY KEY, place INTEGER, size INTEGER, depth INTEGER, parent INTEGER,
-        stamp INTEGER, owner TEXT, label BLOB
-    );
-    CREATE INDEX coldest ON entries (stamp, depth DESC) WHERE owner IS NULL;
-    CREATE INDEX reserved ON entries (owner) WHERE owner IS NOT NULL;
-    CREATE INDEX children ON entries (parent);
-    CREATE TABLE blocks (id INTEGER PRIMARY KEY, entry INTEGER);
-    CREATE TABLE holds (entry INTEGER PRIMARY KEY, until INTEGER);
-    CREATE TABLE usage (namespace BLOB PRIMARY KEY, entries INTEGER, bytes INTEGER) WITHOUT ROWID;
-    CREATE TRIGGER added AFTER INSERT ON entries BEGIN
-        INSERT INTO usage VALUES (substr(new.label, 1, 16), 1, new.size)
-        ON CONFLICT (namespace) DO UPDATE SET entries = entries + 1, bytes = bytes + new.size;
-    END;
-    CREATE TRIGGER removed AFTER DELETE ON entries BEGIN
-        UPDATE usage SET entries = entries - 1, bytes = bytes - old.size
-        WHERE namespace = substr(old.label, 1, 16);
-        DELETE FROM usage WHERE namespace = substr(old.label, 1, 16) AND entries = 0;
-    END;
-"""
-_SLOTS = "SELECT json_group_array(json_array(id, place, hex(label))) FROM"
-_EACH = "(SELECT value FROM json_each(?))"
-_MOST_VICTIMS = 4096  # a transaction, so that the lock is never held for long
 _RECLAIM_EVERY = 1.0  # seconds
-
-
-def schema(budget: int) -> str:
-    return f"{_SCHEMA} INSERT INTO tier VALUES ({budget:d}, 0, 'null', 0)"
 
 
 def new_stamp() -> int:
@@ -107,8 +78,12 @@ class Index:
                 keys[:, 0].tolist(),
             )
             ids = list({entry for _, entry in found})
-            slots = {slot.id: slot for slot in _slots(db, f"entries WHERE id IN {_EACH}", ids)}
-        return _hits(keys.tobytes(), [(at, slots[id_]) for at, id_ in found if id_ in slots])
+            slots = {
+                slot.id: slot for slot in tables.select(db, f"entries WHERE id IN {EACH}", ids)
+            }
+        return tables.join_hits(
+            keys.tobytes(), [(at, slots[id_]) for at, id_ in found if id_ in slots]
+        )
 
     def surviving(self, ids: list[int], *, settled: bool = False) -> set[int]:
         """Those of the slots whose place has not been given to another entry.
@@ -116,7 +91,7 @@ class Index:
         With `settled`, it first waits for any eviction that is under way.
         """
         with (self._database.writing if settled else self._database.reading)() as db:
-            return _surviving(db, ids)
+            return tables.surviving(db, ids)
 
     def is_continued(self, key: Keys) -> bool:
         """Whether some stored block follows this one."""
@@ -138,14 +113,14 @@ class Index:
             "(SELECT * FROM entries WHERE id > ?1 AND owner IS NULL AND (?2 IS NULL OR "
             "hex(substr(label, 1, 16)) IN (SELECT upper(value) FROM json_each(?2))) "
             "AND (?3 IS NULL OR substr(label, 17, 16) = ?3) AND (?4 IS NULL OR stamp < ?4) "
-            f"ORDER BY id LIMIT {_MOST_VICTIMS})"
+            f"ORDER BY id LIMIT {MOST_VICTIMS})"
         )
         namespaces, tenant, before = selection
         names = None if namespaces is None else [name.hex() for name in namespaces]
         after = -1
         while True:
             with self._database.reading() as db:
-                if not (page := _slots(db, source, after, names, tenant, before)):
+                if not (page := tables.select(db, source, after, names, tenant, before)):
                     return
             yield page
             after = page[-1].id
@@ -177,7 +152,8 @@ class Index:
             )
             # Going on past a held entry would take the head of its chain.
             coldest = itertools.takewhile(
-                lambda slot: slot.id not in held, _coldest(db, use.stamp, page=len(entries) + 4)
+                lambda slot: slot.id not in held,
+                tables.coldest(db, use.stamp, page=len(entries) + 4),
             )
             victims: list[Slot] = []
             for entry in itertools.takewhile(lambda e: space.could_hold(e.size), entries):
@@ -190,8 +166,8 @@ class Index:
                 if place is None:
                     break
                 slots.append(Slot(next(self._ids), place, entry))
-            _delete(db, victims)
-            _insert(db, slots, use.stamp, self._owner.name)
+            tables.delete(db, victims)
+            tables.insert(db, slots, use.stamp, self._owner.name)
             if use.hold_until:
                 ids = [slot.id for slot in slots]
                 db.run("INSERT INTO holds SELECT value, ? FROM json_each(?)", use.hold_until, ids)
@@ -199,39 +175,39 @@ class Index:
 
     def let_go(self, ids: list[int]) -> None:
         with self._database.writing() as db:
-            db.run(f"DELETE FROM holds WHERE entry IN {_EACH}", ids)
+            db.run(f"DELETE FROM holds WHERE entry IN {EACH}", ids)
 
     def publish(self, slots: Sequence[Slot]) -> None:
         with self._database.writing() as db:
-            _publish(db, slots)
+            tables.publish(db, slots)
 
     def remove(self, slots: Sequence[Slot]) -> None:
         """Frees published slots, or ones that this process reserved and no longer writes to."""
-        self._free(f"entries WHERE id IN {_EACH}", [slot.id for slot in slots])
+        self._free(f"entries WHERE id IN {EACH}", [slot.id for slot in slots])
 
     def forget(self, slot: Slot, blocks: Mask) -> None:
         """Stops offering some blocks of an entry."""
         with self._database.writing() as db:
             ids = as_keys(slot.entry.keys)[blocks, 0].tolist()
-            db.run(f"DELETE FROM blocks WHERE id IN {_EACH} AND entry = ?", ids, slot.id)
+            db.run(f"DELETE FROM blocks WHERE id IN {EACH} AND entry = ?", ids, slot.id)
 
     def reclaim(self) -> bool:
         """Frees what killed processes had reserved, and says whether there were any."""
         self._next_reclaim = time.monotonic() + _RECLAIM_EVERY
         with dead_owners(self._owners) as names:
             if names:
-                self._free(f"entries WHERE owner IN {_EACH}", names)
+                self._free(f"entries WHERE owner IN {EACH}", names)
         return bool(names)
 
     def trim(self, exceeded: Callable[[Any], bool]) -> bool:
         """Evicts some entries if the space is `exceeded`, and says whether it evicted any."""
         with self._accounting() as (db, space):
             victims = []
-            coldest = _coldest(db, new_stamp(), page=64)
+            coldest = tables.coldest(db, new_stamp(), page=64)
             while exceeded(space) and (victim := next(coldest, None)):
                 space.give(victim)
                 victims.append(victim)
-            _delete(db, victims)
+            tables.delete(db, victims)
         return bool(victims)
 
     @property
@@ -243,12 +219,12 @@ class Index:
     def adopt(self, slots: Sequence[Slot], stamp: int, charge: Callable[[Any, Slot], None]) -> None:
         """Records entries that exist already. An empty list says that there are no more."""
         with self._accounting() as (db, space):
-            known = _surviving(db, [slot.id for slot in slots])
+            known = tables.surviving(db, [slot.id for slot in slots])
             new = [slot for slot in slots if slot.id not in known]
             for slot in new:
                 charge(space, slot)
-            _insert(db, new, stamp, None)
-            _publish(db, new)
+            tables.insert(db, new, stamp, None)
+            tables.publish(db, new)
             db.run("UPDATE tier SET complete = complete OR ?", not slots)
 
     def rejoin(self) -> None:
@@ -267,10 +243,10 @@ class Index:
 
     def _free(self, source: str, value: object) -> None:
         with self._accounting() as (db, space):
-            slots = _slots(db, source, value)
+            slots = tables.select(db, source, value)
             for slot in slots:
                 space.give(slot)
-            _delete(db, slots)
+            tables.delete(db, slots)
 
     @contextmanager
     def _accounting(self) -> Iterator[tuple[Session, Space]]:
@@ -278,84 +254,3 @@ class Index:
             space = self._space(*db.run("SELECT json_array(budget, json(space)) FROM tier"))
             yield db, space
             db.run("UPDATE tier SET space = ?", json.dumps(space.state))
-
-
-def _slots(db: Session, source: str, *values: object) -> list[Slot]:
-    rows = db.run(f"{_SLOTS} {source}", *values)
-    return [Slot(id_, place, Entry.from_label(bytes.fromhex(label))) for id_, place, label in rows]
-
-
-def _surviving(db: Session, ids: list[int]) -> set[int]:
-    return set(db.run(f"SELECT json_group_array(id) FROM entries WHERE id IN {_EACH}", ids))
-
-
-def _coldest(db: Session, stamp: int, page: int) -> Iterator[Slot]:
-    """Published entries outside the chain that was given `stamp`, in the order of eviction."""
-    source = (
-        "(SELECT * FROM entries WHERE owner IS NULL AND stamp != ? "
-        "ORDER BY stamp, depth DESC LIMIT ? OFFSET ?)"
-    )
-    offset = 0
-    while slots := _slots(db, source, stamp, min(page, _MOST_VICTIMS - offset), offset):
-        yield from slots
-        offset += len(slots)
-        page *= 2
-
-
-def _insert(db: Session, slots: Sequence[Slot], stamp: int, owner: str | None) -> None:
-    labels, rows = bytearray(), []
-    for id_, place, entry in slots:
-        label = entry.label()
-        (parent,) = _block_ids(entry.parent)
-        rows.append((id_, place, entry.size, entry.depth, parent, len(labels) + 1, len(label)))
-        labels += label
-    db.run(
-        f"INSERT INTO entries SELECT {json_fields(5)}, ?, ?, "
-        "substr(?, json_extract(value, '$[5]'), json_extract(value, '$[6]')) FROM json_each(?)",
-        stamp,
-        owner,
-        labels,
-        rows,
-    )
-
-
-def _publish(db: Session, slots: Sequence[Slot]) -> None:
-    ids = [slot.id for slot in slots]
-    db.run(f"UPDATE entries SET owner = NULL WHERE id IN {_EACH}", ids)
-    # The join leaves out reservations that were lost with an earlier index.
-    db.run(
-        "INSERT OR REPLACE INTO blocks SELECT block.value, entries.id FROM json_each(?) AS slot "
-        "CROSS JOIN entries ON entries.id = slot.key + 0 CROSS JOIN json_each(slot.value) AS block",
-        json.dumps({slot.id: _block_ids(slot.entry.keys) for slot in slots}),
-    )
-
-
-def _delete(db: Session, slots: Sequence[Slot]) -> None:
-    if slots:
-        ids = [slot.id for slot in slots]
-        blocks = _block_ids(b"".join(slot.entry.keys for slot in slots))
-        db.run(f"DELETE FROM blocks WHERE id IN {_EACH} AND +entry IN {_EACH}", blocks, ids)
-        db.run(f"DELETE FROM entries WHERE id IN {_EACH}", ids)
-
-
-def _block_ids(keys: bytes) -> list[int]:
-    ids: list[int] = as_keys(keys)[:, 0].tolist()
-    return ids
-
-
-def _hits(keys: bytes, found: list[tuple[int, Slot]]) -> list[Hit]:
-    """Joins the blocks that are neighbours both among `keys` and in their entry."""
-    hits: list[Hit] = []
-    for (_, slot), run in itertools.groupby(
-        enumerate(found), lambda item: (item[1][0] - item[0], item[1][1])
-    ):
-        places = [at for _, (at, _) in run]
-        at, stop = places[0], places[-1] + 1
-        while at < stop:
-            for length in (stop - at, 1):
-                offset = slot.entry.keys.find(keys[at * KEY_BYTES : (at + length) * KEY_BYTES])
-                if offset % KEY_BYTES == 0:
-                    hits.append(Hit(slot, offset // KEY_BYTES, at, length))
-                    break
-            at += length
-    return hits

@@ -15,9 +15,10 @@ from kvkeep.settings import format_size
 from kvkeep.tiers import arena
 from kvkeep.tiers.database import Database, create_database
 from kvkeep.tiers.entry import PAGE, Slot
-from kvkeep.tiers.index import Index, schema
+from kvkeep.tiers.index import Index
 from kvkeep.tiers.region import CHUNK, Pin, Region
 from kvkeep.tiers.space import Holes
+from kvkeep.tiers.tables import schema
 from kvkeep.tiers.tier import Tier
 
 log = logging.getLogger("kvkeep")

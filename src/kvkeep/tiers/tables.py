@@ -1,0 +1,122 @@
+"""An index's tables, and the statements that move slots in and out of them."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+
+from kvkeep.arrays import KEY_BYTES, as_keys
+from kvkeep.tiers.database import Session, json_fields
+from kvkeep.tiers.entry import Entry, Hit, Slot
+
+# `blocks.id` is the first half of a key. `locate` compares the whole key with the entry's label,
+# which starts with the namespace and the tenant.
+_SCHEMA = """
+    CREATE TABLE tier (budget INTEGER, named INTEGER, space TEXT, complete INTEGER);
+    CREATE TABLE entries (
+        id INTEGER PRIMARY KEY, place INTEGER, size INTEGER, depth INTEGER, parent INTEGER,
+        stamp INTEGER, owner TEXT, label BLOB
+    );
+    CREATE INDEX coldest ON entries (stamp, depth DESC) WHERE owner IS NULL;
+    CREATE INDEX reserved ON entries (owner) WHERE owner IS NOT NULL;
+    CREATE INDEX children ON entries (parent);
+    CREATE TABLE blocks (id INTEGER PRIMARY KEY, entry INTEGER);
+    CREATE TABLE holds (entry INTEGER PRIMARY KEY, until INTEGER);
+    CREATE TABLE usage (namespace BLOB PRIMARY KEY, entries INTEGER, bytes INTEGER) WITHOUT ROWID;
+    CREATE TRIGGER added AFTER INSERT ON entries BEGIN
+        INSERT INTO usage VALUES (substr(new.label, 1, 16), 1, new.size)
+        ON CONFLICT (namespace) DO UPDATE SET entries = entries + 1, bytes = bytes + new.size;
+    END;
+    CREATE TRIGGER removed AFTER DELETE ON entries BEGIN
+        UPDATE usage SET entries = entries - 1, bytes = bytes - old.size
+        WHERE namespace = substr(old.label, 1, 16);
+        DELETE FROM usage WHERE namespace = substr(old.label, 1, 16) AND entries = 0;
+    END;
+"""
+_SLOTS = "SELECT json_group_array(json_array(id, place, hex(label))) FROM"
+EACH = "(SELECT value FROM json_each(?))"
+MOST_VICTIMS = 4096  # a transaction, so that the lock is never held for long
+
+
+def schema(budget: int) -> str:
+    return f"{_SCHEMA} INSERT INTO tier VALUES ({budget:d}, 0, 'null', 0)"
+
+
+def select(db: Session, source: str, *values: object) -> list[Slot]:
+    rows = db.run(f"{_SLOTS} {source}", *values)
+    return [Slot(id_, place, Entry.from_label(bytes.fromhex(label))) for id_, place, label in rows]
+
+
+def surviving(db: Session, ids: list[int]) -> set[int]:
+    return set(db.run(f"SELECT json_group_array(id) FROM entries WHERE id IN {EACH}", ids))
+
+
+def coldest(db: Session, stamp: int, page: int) -> Iterator[Slot]:
+    """Published entries outside the chain that was given `stamp`, in the order of eviction."""
+    source = (
+        "(SELECT * FROM entries WHERE owner IS NULL AND stamp != ? "
+        "ORDER BY stamp, depth DESC LIMIT ? OFFSET ?)"
+    )
+    offset = 0
+    while slots := select(db, source, stamp, min(page, MOST_VICTIMS - offset), offset):
+        yield from slots
+        offset += len(slots)
+        page *= 2
+
+
+def insert(db: Session, slots: Sequence[Slot], stamp: int, owner: str | None) -> None:
+    labels, rows = bytearray(), []
+    for id_, place, entry in slots:
+        label = entry.label()
+        (parent,) = _block_ids(entry.parent)
+        rows.append((id_, place, entry.size, entry.depth, parent, len(labels) + 1, len(label)))
+        labels += label
+    db.run(
+        f"INSERT INTO entries SELECT {json_fields(5)}, ?, ?, "
+        "substr(?, json_extract(value, '$[5]'), json_extract(value, '$[6]')) FROM json_each(?)",
+        stamp,
+        owner,
+        labels,
+        rows,
+    )
+
+
+def publish(db: Session, slots: Sequence[Slot]) -> None:
+    ids = [slot.id for slot in slots]
+    db.run(f"UPDATE entries SET owner = NULL WHERE id IN {EACH}", ids)
+    # The join leaves out reservations that were lost with an earlier index.
+    db.run(
+        "INSERT OR REPLACE INTO blocks SELECT block.value, entries.id FROM json_each(?) AS slot "
+        "CROSS JOIN entries ON entries.id = slot.key + 0 CROSS JOIN json_each(slot.value) AS block",
+        json.dumps({slot.id: _block_ids(slot.entry.keys) for slot in slots}),
+    )
+
+
+def delete(db: Session, slots: Sequence[Slot]) -> None:
+    if slots:
+        ids = [slot.id for slot in slots]
+        blocks = _block_ids(b"".join(slot.entry.keys for slot in slots))
+        db.run(f"DELETE FROM blocks WHERE id IN {EACH} AND +entry IN {EACH}", blocks, ids)
+        db.run(f"DELETE FROM entries WHERE id IN {EACH}", ids)
+
+
+def _block_ids(keys: bytes) -> list[int]:
+    ids: list[int] = as_keys(keys)[:, 0].tolist()
+    return ids
+
+
+def join_hits(keys: bytes, found: list[tuple[int, Slot]]) -> list[Hit]:
+    """Joins the blocks that are neighbours both among `keys` and in their entry."""
+    hits: list[Hit] = []
+    for (_, slot), run in itertools.groupby(
+        enumerate(found), lambda item: (item[1][0] - item[0], item[1][1])
+    ):
+        places = [at for _, (at, _) in run]
+        at, stop = places[0], places[-1] + 1
+        while at < stop:
+            for length in (stop - at, 1):
+                offset = slot.entry.keys.find(keys[at * KEY_BYTES : (at + length) * KEY_BYTES])
+                if offset % KEY_BYTES == 0:
+                    hits.append(Hit(slot, offset // KEY_BYTES, at, length))
+                    break
+            at += length
+    return hits
