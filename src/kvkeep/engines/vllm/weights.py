@@ -33,8 +33,8 @@ class Weights:
         self._models = [m for m in (worker.get_model(), worker.get_draft_model()) if m is not None]
         self._files_digest, self._next_step = files_digest, next_step
         self._at_start = self._digest = at_start
-        self._checksum_at_start = self._checksum = _checksum(self._models)
         self._sample, self._updated = _sample(self._models), False
+        self._checksum_at_start = self._checksum = _checksum(self._models, self._sample)
         self.changed_at = 0
         """The first step that ran with the present weights."""
         wrap(worker, ["reload_weights"], self._reload)
@@ -46,7 +46,7 @@ class Weights:
         """Stands for the present weights. Those that no files stand for get a name of their own."""
         sampled, self._sample = self._sample, _sample(self._models)
         if self._updated or was_reset or sampled != self._sample:
-            checksum = _checksum(self._models)
+            checksum = _checksum(self._models, self._sample)
             if not self._updated and (checksum is None or checksum != self._checksum):
                 self._digest, self.changed_at = _unique(), step
             if self._digest == self._at_start and checksum != self._checksum_at_start:
@@ -131,7 +131,7 @@ def _sample(models: Sequence[torch.nn.Module]) -> bytes:
     )
 
 
-def _checksum(models: Sequence[torch.nn.Module]) -> object:
+def _checksum(models: Sequence[torch.nn.Module], sample: bytes) -> object:
     """Reads every byte, at the speed of the device. None if that cannot be done."""
     if (tensors := _flattened(models)) is None:
         return None
@@ -143,4 +143,4 @@ def _checksum(models: Sequence[torch.nn.Module]) -> object:
         stop = start + (len(data) - start) // 8 * 8
         words = data[start:stop].view(torch.int64) if stop > start else data[:0]
         sums.append(words.sum() + data[:start].sum() + data[stop:].sum())
-    return [int(total) for total in sums], _sample(models)
+    return [int(total) for total in sums], sample
