@@ -1,5 +1,4 @@
 import json
-import logging
 import subprocess
 import sys
 
@@ -14,12 +13,6 @@ from tests.engines.transformers.models import byte_tokenizer, plain, tiny
 DOCUMENT = "A line of a long document.\n" * 8
 QUESTION = "What is this?"
 PROMPT = f"{DOCUMENT}\n{QUESTION}"
-
-
-@pytest.fixture(autouse=True)
-def _own_logging(monkeypatch):
-    monkeypatch.setattr(logging.getLogger("kvkeep"), "handlers", [])
-    monkeypatch.setattr(logging.getLogger("kvkeep"), "level", logging.NOTSET)
 
 
 @pytest.fixture

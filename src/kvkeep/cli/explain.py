@@ -19,7 +19,7 @@ from kvkeep.cli.common import (
     require_model,
 )
 from kvkeep.cli.display import identity_label, indented, line, nothing_stored, show, table
-from kvkeep.cli.prompt import read_prompt
+from kvkeep.cli.prompt import prompt_file_option, read_prompt
 from kvkeep.metrics.events import Miss, Prefill, Reason
 from kvkeep.metrics.recorder import RECENT_REQUESTS
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 @dir_option
 @json_option
 @click.option("--model", metavar="M", help="A model, named as in `kvkeep ls`.")
-@click.option("--prompt-file", metavar="F", help="A UTF-8 file that goes before TEXT.")
+@prompt_file_option
 @click.option("--raw", is_flag=True, help="Tokenize the prompt as it is, with no chat template.")
 @click.option("--token-ids", is_flag=True, help="The prompt is a list of token ids.")
 @click.option("--salt", metavar="S", help="The tenant's salt (vLLM's cache_salt).")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 import kvkeep
-from kvkeep.cli.prompt import read_prompt
+from kvkeep.cli.prompt import prompt_file_option, read_prompt
 
 if TYPE_CHECKING:
     from kvkeep.engines.transformers.chat import Answer
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option("--model", required=True, metavar="M", help="A model's hub name or folder.")
-@click.option("--prompt-file", metavar="F", help="A UTF-8 file that goes before TEXT.")
+@prompt_file_option
 @click.option(
     "--max-new-tokens",
     type=click.IntRange(1),

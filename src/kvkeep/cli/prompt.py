@@ -2,6 +2,10 @@
 
 import click
 
+prompt_file_option = click.option(
+    "--prompt-file", metavar="F", help="A UTF-8 file that goes before TEXT."
+)
+
 
 def read_prompt(file: str | None, text: str | None, *, verbatim: bool = False) -> str:
     """The parts become paragraphs, unless they are to be joined `verbatim`."""
