@@ -1,11 +1,11 @@
 """Contenders take turns, because a machine's speed drifts more than they differ."""
 
 import random
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from benchmarks.report import progress
+from benchmarks.profiles import median
+from benchmarks.report import progress, sized
 
 Round = Callable[[], Mapping[str, float]]
 """One turn of a contender, which returns its figure for each measure."""
@@ -13,11 +13,13 @@ Round = Callable[[], Mapping[str, float]]
 _WARM_UPS = 2  # first touch of memory and of disk blocks is slow, and a tier must fill up
 
 
-def medians(contenders: Mapping[str, Round], rounds: int) -> dict[str, dict[str, float]]:
+def medians(
+    contenders: Mapping[str, Round], rounds: int, warm_ups: int = _WARM_UPS
+) -> dict[str, dict[str, float]]:
     """By measure, then by contender."""
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     shuffler = random.Random(0)
-    for number in range(-_WARM_UPS, rounds):
+    for number in sized(range(-warm_ups, rounds), range(-1, 1)):
         # In a fixed order, one would always inherit the memory and blocks that another just freed.
         for name in shuffler.sample(list(contenders), len(contenders)):
             figures = contenders[name]()
@@ -27,6 +29,6 @@ def medians(contenders: Mapping[str, Round], rounds: int) -> dict[str, dict[str,
                 for measure, value in figures.items():
                     samples[measure][name].append(value)
     return {
-        measure: {name: statistics.median(values) for name, values in by_name.items()}
+        measure: {name: median(values) for name, values in by_name.items()}
         for measure, by_name in samples.items()
     }

@@ -8,7 +8,7 @@ from benchmarks import peers
 from benchmarks.bound import Bound
 from benchmarks.contest import medians
 from benchmarks.limits import Device
-from benchmarks.report import Row
+from benchmarks.report import Cell
 from benchmarks.workload import Workload, drop_page_cache
 from kvkeep import Store
 
@@ -16,7 +16,7 @@ _ROUNDS = 5
 _MEASURES = {"save": "Disk save", "load": "Disk load, cold"}
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     work = Workload()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -46,7 +46,7 @@ def run() -> list[Row]:
         for case in own:
             met = figures[case] >= min(2 * best, 0.85 * limit)
             rows.append(
-                Row(f"{what}, {case}", "GB/s", figures[case], others, {"device": limit}, goal, met)
+                Cell(f"{what}, {case}", "GB/s", figures[case], others, {"device": limit}, goal, met)
             )
     return rows
 

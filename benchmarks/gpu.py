@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.bound import Bound
 from benchmarks.contest import medians
-from benchmarks.report import Row
+from benchmarks.report import Cell
 from benchmarks.workload import THREADS, Workload
 from kvkeep import Store
 from kvkeep.layout.pages import Pages
@@ -22,7 +22,7 @@ _ROUNDS = 15
 _LIMIT = "pinned copy"
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     if not torch.cuda.is_available():
         raise SystemExit(f"this benchmark needs a GPU, and torch {torch.__version__} sees none")
     work = Workload(device="cuda")
@@ -42,8 +42,10 @@ def run() -> list[Row]:
         what, limits = f"{torch.cuda.get_device_name()}: {measure}", {_LIMIT: figures[_LIMIT]}
         goal, met = "≥ 85% of the limit", figures["kvkeep"] >= 0.85 * figures[_LIMIT]
         indexing = {"torch indexing": figures["torch indexing"]}
-        rows.append(Row(what, "GB/s", figures["kvkeep"], limits=limits, goal=goal, met=met))
-        rows.append(Row(f"{what}, copies alone", "GB/s", figures["copies alone"], indexing, limits))
+        rows.append(Cell(what, "GB/s", figures["kvkeep"], limits=limits, goal=goal, met=met))
+        rows.append(
+            Cell(f"{what}, copies alone", "GB/s", figures["copies alone"], indexing, limits)
+        )
     return rows
 
 

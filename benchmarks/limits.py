@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.workload import THREADS, seconds
+from benchmarks.profiles import seconds
+from benchmarks.workload import THREADS
 from kvkeep.arrays import Bytes
 from kvkeep.tiers.region import Region
 

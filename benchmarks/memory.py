@@ -6,14 +6,14 @@ from benchmarks import peers
 from benchmarks.bound import Bound
 from benchmarks.contest import medians
 from benchmarks.limits import Memcpy
-from benchmarks.report import Row
+from benchmarks.report import Cell
 from benchmarks.workload import Workload
 from kvkeep import Store
 
 _ROUNDS = 9
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     work = Workload()
     memcpy = Memcpy(work.bytes)
     limits = {"memcpy": memcpy.whole, "memcpy of 64 KiB pieces": memcpy.in_pieces}
@@ -27,7 +27,7 @@ def run() -> list[Row]:
     for measure, figures in results.items():
         limit = max(figures[name] for name in limits)
         rows.append(
-            Row(
+            Cell(
                 f"Memory {measure}",
                 "GB/s",
                 figures["kvkeep"],

@@ -9,15 +9,16 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.bound import Bound
-from benchmarks.report import Row, progress
-from benchmarks.workload import Workload, seconds
+from benchmarks.profiles import seconds
+from benchmarks.report import Cell, progress
+from benchmarks.workload import Workload
 from kvkeep import Store
 
 _TOKENS = 32_768
 _SMALL_TIER = 256 << 20
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     progress(f"saving and loading {_TOKENS:,} tokens")
     # In a new process, whose peak memory owes nothing to other benchmarks.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -32,7 +33,7 @@ def run() -> list[Row]:
     return rows
 
 
-def _long_prompt(tokens: int) -> list[Row]:
+def _long_prompt(tokens: int) -> list[Cell]:
     work = Workload(tokens)
     room = 2 * work.bytes
     with tempfile.TemporaryDirectory() as folder:
@@ -58,7 +59,7 @@ def _long_prompt(tokens: int) -> list[Row]:
     return rows
 
 
-def _lookup(case: str, lookup: Callable[[list[int]], int], tokens: list[int], stored: int) -> Row:
+def _lookup(case: str, lookup: Callable[[list[int]], int], tokens: list[int], stored: int) -> Cell:
     if (found := lookup(tokens)) != stored:
         raise AssertionError(f"a lookup found {found} tokens, not {stored}")
     time = statistics.median(seconds(lambda: lookup(tokens)) for _ in range(101))
@@ -78,5 +79,5 @@ def _process_bytes(field: str) -> int:
     return int(found[1]) << 10
 
 
-def _at_most(limit: int, unit: str, what: str, figure: float) -> Row:
-    return Row(what, unit, figure, goal=f"≤ {limit}", met=figure <= limit)
+def _at_most(limit: int, unit: str, what: str, figure: float) -> Cell:
+    return Cell(what, unit, figure, goal=f"≤ {limit}", met=figure <= limit)

@@ -6,9 +6,10 @@ import statistics
 import torch
 
 from benchmarks import servers
+from benchmarks.profiles import seconds
 from benchmarks.remotes import machine
-from benchmarks.report import Row
-from benchmarks.workload import BLOCK_TOKENS, Workload, seconds
+from benchmarks.report import Cell
+from benchmarks.workload import BLOCK_TOKENS, Workload
 from kvkeep import Model
 
 _DELAY, _ROUNDS = 0.02, 5
@@ -18,7 +19,7 @@ _GOALS = {"Redis": {"lookup": 3, "miss": 3}, "S3": {}}
 _A_FEW = 8
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     rows = []
     for name, start in {"Redis": servers.valkey, "S3": servers.seaweedfs}.items():
         with start() as server:
@@ -26,8 +27,8 @@ def run() -> list[Row]:
         for what in near:
             trips, most = (far[what] - near[what]) / _DELAY, _GOALS[name].get(what, _A_FEW)
             title = f"{name}, 32k tokens in 64 entries: {what}"
-            rows.append(Row(title, "round trips", trips, goal=f"≤ {most}", met=trips <= most))
-            rows.append(Row(f"{title}, no delay", "ms", near[what] * 1000))
+            rows.append(Cell(title, "round trips", trips, goal=f"≤ {most}", met=trips <= most))
+            rows.append(Cell(f"{title}, no delay", "ms", near[what] * 1000))
     return rows
 
 

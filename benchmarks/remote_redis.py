@@ -4,11 +4,11 @@ import redis
 
 from benchmarks import servers
 from benchmarks.remotes import throughput
-from benchmarks.report import Row
+from benchmarks.report import Cell
 from benchmarks.workload import Workload
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     with servers.valkey() as server, redis.Redis.from_url(server.url) as client:
         return throughput(
             "Redis", server, Workload(), 1 << 20, client.set, lambda n: len(client.get(n))

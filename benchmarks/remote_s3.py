@@ -4,11 +4,11 @@ import obstore
 
 from benchmarks import servers
 from benchmarks.remotes import throughput
-from benchmarks.report import Row
+from benchmarks.report import Cell
 from benchmarks.workload import Workload
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     with servers.seaweedfs(by_host=True) as server:
         bucket = servers.bare_bucket(server.url)
 

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import peers, servers
 from benchmarks.bound import Bound
 from benchmarks.contest import Round, medians
-from benchmarks.report import Row
+from benchmarks.report import Cell
 from benchmarks.workload import THREADS, Workload
 from kvkeep import Store
 
@@ -30,7 +30,7 @@ def machine(url: str, work: Workload, **settings: object) -> Iterator[Store]:
 
 def throughput(
     name: str, server: servers.Server, work: Workload, size: int, put: Callable, get: Callable
-) -> list[Row]:
+) -> list[Cell]:
     """`put` and `get` are a bare client's, which moves values of `size` and checks nothing."""
     url = server.with_options("timeout=20s")
 
@@ -61,5 +61,5 @@ def throughput(
         ours, peer, limit = figures["kvkeep"], figures[peers.LMCACHE], max(map(figures.get, limits))
         goal, met = "≥ 2× LMCache, or ≥ 85% of a bare client", ours >= min(2 * peer, 0.85 * limit)
         others = {peers.LMCACHE: peer}, {"bare client": limit}
-        rows.append(Row(f"{name} {measure}", "GB/s", ours, *others, goal, met))
+        rows.append(Cell(f"{name} {measure}", "GB/s", ours, *others, goal, met))
     return rows

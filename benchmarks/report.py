@@ -1,21 +1,20 @@
-"""What a benchmark returns, and how it is shown."""
+"""What a benchmark returns."""
 
-import platform
-import re
+import importlib
+import os
 import sys
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any, TypeVar
 
-import psutil
+T = TypeVar("T")
 
-from kvkeep import machine
-from kvkeep.settings import format_size
+SMOKE = "BENCH_SMOKE"
+TIMES_THE_PEER, SHARE_OF_THE_LIMIT = 2, 0.85
 
 
-@dataclass(frozen=True)
-class Row:
+@dataclass
+class Cell:
     """One measure. All its figures are in `unit`, and come from the same run."""
 
     what: str
@@ -25,8 +24,71 @@ class Row:
     limits: Mapping[str, float] = field(default_factory=dict)
     """What the hardware allows, or the floor that no cache can beat."""
     goal: str = ""
+    """In words, unless it is the usual one of `against`."""
     met: bool | None = None
     """None where there is no goal."""
+    profile: str = ""
+    """Where the time went, shown for a miss. A `kvkeep` that is a `Figure` brings its own."""
+    beside: Mapping[str, float] = field(default_factory=dict)
+    """Figures that are of interest, but play no part in the verdict."""
+    column: str = ""
+    """Cells that have one make a grid, with a row for each `what`."""
+    chart: str = ""
+    """Its label in the README's chart, if it is a headline."""
+    less_is_better: bool = False
+
+    def __post_init__(self) -> None:
+        self.profile = self.profile or str(getattr(self.kvkeep, "profile", None) or "")
+        self.met = None if self.met is None else bool(self.met)
+
+    @classmethod
+    def against(
+        cls,
+        what: str,
+        unit: str,
+        kvkeep: float,
+        peers: Mapping[str, float],
+        limits: Mapping[str, float],
+        **rest: Any,
+    ) -> "Cell":
+        """With the usual goal: twice as good as the best peer, or 85% as good as the limit."""
+        cell = cls(what, unit, kvkeep, peers, limits, **rest)
+        goals = ((cell.best_peer, TIMES_THE_PEER), (cell.limit, SHARE_OF_THE_LIMIT))
+        cell.met = any(cell.lead_over(other) >= times for other, times in goals if other)
+        return cell
+
+    @classmethod
+    def at_most(cls, bound: float, unit: str, what: str, kvkeep: float, **rest: Any) -> "Cell":
+        goal, met = f"≤ {bound}", kvkeep <= bound
+        return cls(what, unit, kvkeep, goal=goal, met=met, less_is_better=True, **rest)
+
+    @property
+    def name(self) -> str:
+        return f"{self.what}: {self.column}" if self.column else self.what
+
+    @property
+    def best_peer(self) -> float | None:
+        return self._best(self.peers)
+
+    @property
+    def limit(self) -> float | None:
+        return self._best(self.limits)
+
+    def lead_over(self, other: float) -> float:
+        """How many times as good as `other` kvkeep is."""
+        return other / self.kvkeep if self.less_is_better else self.kvkeep / other
+
+    def _best(self, figures: Mapping[str, float]) -> float | None:
+        return (min if self.less_is_better else max)(figures.values(), default=None)
+
+
+def cells_of(benchmark: str) -> list[Cell]:
+    return importlib.import_module(f"benchmarks.{benchmark}").run()
+
+
+def sized(full: T, smoke: T) -> T:
+    """The second under `--smoke`, which only shows that a benchmark runs."""
+    return smoke if os.environ.get(SMOKE) else full
 
 
 def progress(text: str) -> None:
@@ -34,40 +96,5 @@ def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def table(rows: Sequence[Row]) -> str:
-    """Markdown that also reads well in a terminal."""
-    lines = [("Measure", "kvkeep", "Peers", "Limit", "Goal", "Met"), *map(_cells, rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, tuple("-" * width for width in widths))
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
-
-
-def hardware() -> str:
-    scratch = Path(tempfile.gettempdir()).resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if scratch.is_relative_to(m.mountpoint)]
-    mount = max(reversed(mounts), key=lambda m: len(m.mountpoint))
-    return (
-        f"{_processor()}, {machine.cores()} cores, {format_size(machine.memory_bytes())} memory; "
-        f"files in {scratch} ({mount.fstype} on {mount.device}); "
-        f"{platform.system()} {platform.release()}, Python {platform.python_version()}"
-    )
-
-
-def _processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    named = cpuinfo.exists() and re.search(r"model name\s*: (.+)", cpuinfo.read_text())
-    return named[1] if named else platform.machine()
-
-
-def _cells(row: Row) -> tuple[str, ...]:
-    verdict = "" if row.met is None else "yes" if row.met else "NO"
-    figures = (_figure(row.kvkeep), _named(row.peers), _named(row.limits))
-    return (f"{row.what}, {row.unit}", *figures, row.goal, verdict)
-
-
-def _named(figures: Mapping[str, float]) -> str:
-    return "; ".join(f"{name}: {_figure(value)}" for name, value in figures.items())
-
-
-def _figure(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.generation import BaseStreamer
 
 import kvkeep
-from benchmarks.report import Row, progress
+from benchmarks.report import Cell, progress
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCUMENT_TOKENS, QUESTION_TOKENS = 4096, 16
@@ -110,7 +110,7 @@ def misses(folder: Path, length: int, rounds: int) -> list[tuple[float, float]]:
     return pairs
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "kvkeep.engines.transformers"])
     with (
@@ -132,16 +132,16 @@ def run() -> list[Row]:
     warm, attaching, hand = map(median, zip(*rounds, strict=True))
     what = f"First token, {DOCUMENT_TOKENS:,} tokens on disk and {QUESTION_TOKENS} new, new process"
     return [
-        Row(what, "ms", warm, {"cold": cold}, goal="≥ 20× sooner", met=warm * 20 <= cold),
-        Row(what, "ms", warm, {"by hand": hand}, goal="within 15%", met=warm <= 1.15 * hand),
+        Cell(what, "ms", warm, {"cold": cold}, goal="≥ 20× sooner", met=warm * 20 <= cold),
+        Cell(what, "ms", warm, {"by hand": hand}, goal="within 15%", met=warm <= 1.15 * hand),
         *(miss_row(length, pairs) for length, pairs in missed.items()),
-        Row("Opening the store and attach, once a process", "ms", attaching),
+        Cell("Opening the store and attach, once a process", "ms", attaching),
     ]
 
 
-def miss_row(length: int, pairs: list[tuple[float, float]]) -> Row:
+def miss_row(length: int, pairs: list[tuple[float, float]]) -> Cell:
     ours, theirs = map(median, zip(*pairs, strict=True))
     what = f"First token, {length:,} tokens, nothing stored"
-    return Row(
+    return Cell(
         what, "ms", ours, {"without kvkeep": theirs}, goal="≤ 3% later", met=ours <= 1.03 * theirs
     )

@@ -7,14 +7,14 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import vllm_contenders as vllm
-from benchmarks.report import Row, progress
+from benchmarks.report import Cell, progress
 
 _USERS, _TURNS, _ANSWER = 4, 4, 16
 _OPENING, _QUESTION = (450, 700), (20, 100)  # tokens, from and to
 _ROOM = {vllm.ALONE: 8192, vllm.KVKEEP: 1280, vllm.LMCACHE: 1280}  # the floor has room for all
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     histories, samples = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, vllm.serving(Path(folder), _ROOM) as servers:
         for turn in range(_TURNS):
@@ -31,7 +31,7 @@ def run() -> list[Row]:
                         samples[name].append(reply.first_token_ms)
     floor, ours, theirs = (statistics.mean(samples[name]) for name in vllm.ALL)
     return [
-        Row(
+        Cell(
             "Mean first token of later turns in a chat",
             "ms",
             ours,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import envs
-from benchmarks.report import Row, progress
+from benchmarks.report import Cell, progress
 from benchmarks.vllm_server import Server
 
 ALONE, KVKEEP, LMCACHE = "vLLM alone", "kvkeep", "LMCache"
@@ -60,14 +60,14 @@ def empty_own_cache(server: Server) -> None:
         ask(server, [1])
 
 
-def warm_row(what: str, ms: dict[str, float]) -> Row:
+def warm_row(what: str, ms: dict[str, float]) -> Cell:
     """The goal is to be at most half as far above the floor as LMCache, or else below both."""
     ours, theirs = (ms[name] - ms[ALONE] for name in (KVKEEP, LMCACHE))
     goal = (
         "≤ half of LMCache's time above the floor" if theirs > 0 else "≤ LMCache (below the floor)"
     )
     peers, floor = {LMCACHE: ms[LMCACHE]}, {"vLLM's own hit": ms[ALONE]}
-    return Row(what, "ms", ms[KVKEEP], peers, floor, goal, ours <= min(theirs / 2, theirs))
+    return Cell(what, "ms", ms[KVKEEP], peers, floor, goal, ours <= min(theirs / 2, theirs))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import contest
 from benchmarks import vllm_contenders as vllm
-from benchmarks.report import Row
+from benchmarks.report import Cell
 from benchmarks.vllm_server import Server
 
 _LENGTHS, _ANSWER = (256, 300, 400), 8
@@ -26,7 +26,7 @@ def _round(server: Server) -> dict[str, float]:
     return {"tokens/s": (sum(_LENGTHS) + len(_LENGTHS) * _ANSWER) / (time.perf_counter() - started)}
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     with (
         tempfile.TemporaryDirectory() as folder,
         vllm.serving(
@@ -36,7 +36,7 @@ def run() -> list[Row]:
         rounds = {name: partial(_round, server) for name, server in servers.items()}
         speed = contest.medians(rounds, _ROUNDS)["tokens/s"]
     return [
-        Row(
+        Cell(
             "Throughput when nothing hits",
             "tokens/s",
             speed[vllm.KVKEEP],

@@ -6,14 +6,14 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import vllm_contenders as vllm
-from benchmarks.report import Row, progress
+from benchmarks.report import Cell, progress
 from benchmarks.workload import drop_page_cache
 
 _LENGTHS = (1000, 1024)
 _PROMPTS = 3  # of each length, because a prompt comes from disk only once
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     prompts = [vllm.prompt((n, length), length) for n in range(_PROMPTS) for length in _LENGTHS]
     samples = defaultdict(list)
     with tempfile.TemporaryDirectory() as name:

@@ -6,13 +6,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import vllm_contenders as vllm
-from benchmarks.report import Row, progress
+from benchmarks.report import Cell, progress
 
 _LENGTHS = (1000, 1024, 1900, 2000, 2048)
 _ROUNDS, _REPEATS = 3, 3
 
 
-def run() -> list[Row]:
+def run() -> list[Cell]:
     prompt, samples = vllm.prompt("warm", max(_LENGTHS)), defaultdict(list)
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -2,12 +2,12 @@
 
 import os
 import random
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+from benchmarks.profiles import Figure, profiled
 from kvkeep import machine
 
 LAYERS, HEADS, HEAD_SIZE, BLOCK_TOKENS = 32, 8, 128, 16
@@ -63,13 +63,8 @@ class Workload:
     def rate(self, move: Callable[[], object]) -> float:
         if self.words.is_cuda:
             torch.cuda.synchronize()
-        return self.bytes / 1e9 / seconds(move)
-
-
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+        profile = profiled(move)
+        return Figure(self.bytes / 1e9 / profile.wall, profile)
 
 
 def drop_page_cache(folder: Path) -> None:
