@@ -45,3 +45,7 @@ def test_on_a_terminal_it_follows_the_store_until_q(open_store, folder):
         terminal.type("q")
         terminal.expect("\x1b[?1049l")  # back to the shell's screen
         assert terminal.process.wait(60) == 0
+
+
+def test_an_interval_must_be_a_number(cli):
+    assert "nan is not a number of seconds" in cli("top", "--interval", "nan", status=2)

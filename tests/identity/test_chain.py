@@ -60,6 +60,11 @@ def test_impossible_tokens_are_refused(tokens):
         Chain.from_tokens(tokens, 1)
 
 
+def test_the_impossible_token_is_named():
+    with pytest.raises(ValueError, match=r"but token 2 is 4294967296$"):
+        Chain.from_tokens([0, 2**32 - 1, 2**32], 1)
+
+
 def test_text_is_refused_with_the_remedy():
     with pytest.raises(TypeError, match="tokenize"):
         Chain.from_tokens("some text", 1)

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
+from llvmlite import binding
 
 from kvkeep.layout.pages import Pages
+from kvkeep.transfer import cpu_kernel
 from kvkeep.transfer.cpu import CpuMover
 from kvkeep.transfer.mover import Piece
 from tests.transfer.layouts import check_moves, layouts, noise, paged, rows_of, seeded
@@ -43,3 +45,12 @@ def test_threads_share_a_mover():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda piece: mover.gather([piece], None), pieces))
     np.testing.assert_array_equal(rows, rows_of(memory, range(64)))
+
+
+@pytest.mark.parametrize("triple", ["arm64-apple-darwin", "aarch64-unknown-linux-gnu"])
+def test_the_kernel_compiles_for_arm(triple):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(triple).create_target_machine()
+    code = machine.emit_assembly(binding.parse_assembly(str(cpu_kernel._module())))
+    assert code.index("stnp") < code.index("dmb")  # streaming stores, then their barrier

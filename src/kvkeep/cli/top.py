@@ -1,6 +1,7 @@
 """`kvkeep top`."""
 
 import itertools
+import math
 import os
 import select
 import sys
@@ -37,6 +38,8 @@ def top(folder: str | None, as_json: bool, interval: float, count: int | None) -
 
     Press q to quit. With --json, or when the output is not a terminal, it prints one sample.
     """
+    if math.isnan(interval):  # which no range excludes
+        raise click.BadParameter("nan is not a number of seconds.", param_hint="'--interval'")
     with suppress(KeyboardInterrupt):
         if not (as_json or count) and sys.stdout.isatty() and console().is_interactive:
             _watch(folder, interval)

@@ -2,8 +2,10 @@
 
 import array
 import hashlib
+import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Protocol
 
 import numpy as np
@@ -120,9 +122,14 @@ def _token_bytes(tokens: Any) -> bytes:
         _check_length(len(tokens))
         try:
             ids = np.asarray(array.array("I", tokens))  # four times as quick as NumPy on a list
-        except (TypeError, OverflowError) as error:
-            raise ValueError(f"{problem}: {error}") from None
+        except (TypeError, OverflowError):
+            at = next(at for at, token in enumerate(tokens) if not _is_token(token))
+            raise ValueError(f"{problem}, but token {at} is {reprlib.repr(tokens[at])}") from None
     return ids.astype(_TOKEN).tobytes()
+
+
+def _is_token(value: object) -> bool:
+    return isinstance(value, Integral) and 0 <= int(value) < 2**32
 
 
 def _check_length(count: int) -> None:

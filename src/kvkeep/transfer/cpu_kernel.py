@@ -31,6 +31,7 @@ def copy_kernel() -> Kernel:
     # Not at the top: vLLM fails to start if this module is loaded when it inspects them all.
     from llvmlite import binding  # noqa: PLC0415
 
+    binding.check_jit_execution()  # where that is forbidden, LLVM says nothing and the call crashes
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     machine = binding.Target.from_default_triple().create_target_machine(jit=True)

@@ -27,6 +27,8 @@ class Mover(ABC):
     """How much one call should move."""
     pin: Pin | None = None
     """Set where copies are faster from registered host memory."""
+    needs_idle_engine = False
+    """Whether the engine's thread must wait while a copy runs."""
 
     def __init__(self, pages: "Pages") -> None:
         self.pages = pages

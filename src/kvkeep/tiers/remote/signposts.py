@@ -6,6 +6,7 @@ its value, which writer and reader therefore agree on. Each lists the entries fr
 before it to the anchor after it.
 """
 
+import bisect
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -31,10 +32,13 @@ def of(keys: Keys, hits: Sequence[Hit], uploaded: Mask) -> Iterator[tuple[int, b
     for run in stretches(uploaded):
         posted[[run[0], run[-1]]] = True
     edges = np.concatenate(([-1], np.flatnonzero(anchors(keys)), [len(keys)]))
+    hits = sorted(hits, key=lambda hit: hit.at)  # no two overlap, so their ends are in order too
     for block in np.flatnonzero(posted).tolist():
-        before, after = edges[edges < block][-1], edges[edges > block][0]
-        near = (hit.slot for hit in hits if hit.at < after and hit.at + hit.length > before)
-        yield block, _encode({slot.id: slot for slot in near}.values())
+        before = edges[np.searchsorted(edges, block) - 1]
+        after = edges[np.searchsorted(edges, block, side="right")]
+        first = bisect.bisect_right(hits, before, key=lambda hit: hit.at + hit.length)
+        near = hits[first : bisect.bisect_left(hits, after, key=lambda hit: hit.at)]
+        yield block, _encode({hit.slot.id: hit.slot for hit in near}.values())
 
 
 def _encode(slots: Iterable[Slot]) -> bytes:
