@@ -63,9 +63,9 @@ class Layout:
 
 
 @st.composite
-def layouts(draw):
+def layouts(draw, count=None):
     """Views of one storage with any axis order, padding and alignment, some of them shared."""
-    count, block_axis = draw(st.integers(1, 5)), draw(st.sampled_from([0, 1, -1]))
+    count, block_axis = count or draw(st.integers(1, 5)), draw(st.sampled_from([0, 1, -1]))
     aligned = draw(st.booleans())
     views, end = [], 0
     for _ in range(draw(st.integers(1, 4))):
