@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test test-integration lint bench gpu-check
+.PHONY: demo test test-integration stress lint bench gpu-check
 
 demo: .venv/.ready
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,10 @@ test: .venv/.ready
 
 test-integration: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready .envs/servers/.ready
 	$(BIN)/python -m pytest tests/integration
+
+MINUTES ?= 5
+stress: .venv/.ready .envs/servers/.ready
+	$(BIN)/python -m tests.stress --minutes $(MINUTES) --valkey
 
 lint: .venv/.ready
 	$(BIN)/ruff check

@@ -8,6 +8,7 @@ import time
 import traceback
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
+from functools import partialmethod
 
 from tests.stress.board import MAIN
 
@@ -25,7 +26,7 @@ class Watch:
         threading.Thread(target=self._tick, daemon=True).start()
         threading.excepthook = sys.unraisablehook = lambda info: self._crash(info.exc_value)
         logging.getLogger("concurrent.futures").filters = [lambda r: self._crash(r.exc_info[1])]
-        Future.set_exception = lambda future, error: self._set_exception(future, error)
+        Future.set_exception = partialmethod(_set_exception, self._crash)
 
     def count(self, row, name, amount=1):
         self.board.counts[name][self.seat, row] += amount
@@ -54,17 +55,15 @@ class Watch:
                     os._exit(0)
         os._exit(0)
 
-    def _set_exception(self, future, error):
-        """Background work hands its errors to futures, most of which nobody reads."""
-        if not isinstance(error, OSError | CancelledError):
-            self._crash(error)
-        _set_exception(future, error)
-
     def _crash(self, error):
         self.fail("crashes", "".join(traceback.format_exception(error)))
 
 
-_set_exception = Future.set_exception
+def _set_exception(future, crash, error, original=Future.set_exception):
+    """Background work hands its errors to futures, most of which nobody reads."""
+    if not isinstance(error, OSError | CancelledError):
+        crash(error)
+    original(future, error)
 
 
 def _stacks():
