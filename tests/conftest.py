@@ -26,7 +26,7 @@ def open_store(folder):
     """Opens stores on one folder, and closes them after the test."""
     with contextlib.ExitStack() as stack:
 
-        def open_(memory="16MiB", disk="64MiB"):
-            return stack.enter_context(kvkeep.Store(folder, memory, disk))
+        def open_(memory="16MiB", disk="64MiB", **settings):
+            return stack.enter_context(kvkeep.Store(folder, memory, disk, **settings))
 
         yield open_

@@ -81,7 +81,7 @@ def test_threads_and_processes_share_a_small_store_without_a_wrong_byte(open_sto
             second.kill()
     store.close()
     # Nothing that the killed processes had reserved stays lost.
-    assert Engine(open_store(0, "3MiB")).save(prompt(9, 256)) >= 170
+    assert Engine(open_store(0, "3MiB", policy="lru")).save(prompt(9, 256)) >= 170
     assert stored_bytes(folder) <= 3 << 20
 
 

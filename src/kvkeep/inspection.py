@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 from kvkeep.arrays import Mask
+from kvkeep.cache import pinning
 from kvkeep.cache.clearing import clear
 from kvkeep.cache.diagnosis import diagnose
 from kvkeep.cache.job import Lane
@@ -18,11 +19,12 @@ from kvkeep.layout.groups import Kind, longest_hit
 from kvkeep.metrics.events import Miss
 from kvkeep.metrics.recorder import Recorder
 from kvkeep.metrics.series import UNNAMED
-from kvkeep.metrics.snapshot import Snapshot, Usage
+from kvkeep.metrics.snapshot import Snapshot, Usage, WriteLimit
 from kvkeep.settings import Settings
 from kvkeep.tiers.check import Findings, check
 from kvkeep.tiers.database import DamagedDatabaseError
 from kvkeep.tiers.journal import Request
+from kvkeep.tiers.pins import Pin
 from kvkeep.tiers.remote.names import Shelf
 from kvkeep.tiers.remote.tier import RemoteTier
 
@@ -61,7 +63,12 @@ class Inspection:
                 name = name.encode(errors="backslashreplace").decode()  # as counters spell it
                 usage.append(Usage(name, description["identity"], tier.name, entries, size))
         budgets = {tier.name: tier.budget for tier in tiers}
-        return Snapshot(self._runtime.journal.counters(), tuple(usage), budgets)
+        limit = None
+        if (left := self._runtime.disk.allowance()) and left.limit:
+            limit = WriteLimit(left.limit, round(left.limit - left.spent), left.binding)
+        self._runtime.pacer.refresh()
+        bypassed = {k.name: self._runtime.pacer.bypassed(k.name) for k in known.values()}
+        return Snapshot(self._runtime.journal.counters(), tuple(usage), budgets, limit, bypassed)
 
     def models(self) -> list[str]:
         """Every model that has opened the store, whether or not it holds anything now."""
@@ -74,6 +81,7 @@ class Inspection:
     def explain(self, model: str, tokens: Sequence[int], salt: Salt = None) -> list[Explanation]:
         """Where the hit on a prompt ends, under each identity of `model`."""
         explanations, count, but_last = [], len(tokens), max(len(tokens) - 1, 0)
+        self._runtime.pacer.refresh()
         for own in self._identities(model):
             if is_sglang(own.identity):
                 explanations.append(Explanation(own.identity, None, None))
@@ -86,6 +94,25 @@ class Inspection:
             miss = diagnose(self._runtime, own, chain, count, hit)
             explanations.append(Explanation(own.identity, min(hit, but_last), miss))
         return explanations
+
+    def pins(self, model: str | None = None) -> list[Pin]:
+        return [pin for pin in self._runtime.pins.all() if model in (None, pin.model)]
+
+    def pin(self, model: str, tokens: Sequence[int], salt: Salt, label: str) -> tuple[int, int]:
+        """Under the identities that hold it, or else all. Returns the tokens pinned and stored."""
+        candidates = []
+        for own in self._identities(model):
+            if not is_sglang(own.identity):
+                chain = Chain.from_tokens(tokens, own.block_tokens, salt=salt)
+                hit = longest_hit(own.layout, list(map(self._runtime.stored, own.keys(chain))))
+                candidates.append((own, chain, hit == chain.tokens))
+        if not candidates:
+            raise ValueError("SGLang makes its own keys, so its prefixes cannot be pinned")
+        chosen = [c for c in candidates if c[2]] or candidates
+        return max((c.tokens, pinning.pin(self._runtime, own, c, label)) for own, c, _ in chosen)
+
+    def unpin(self, id_: str) -> bool:
+        return pinning.unpin(self._runtime, id_)
 
     def clear(
         self, model: str | None = None, salt: Salt = None, unused_for: float | None = None
@@ -128,8 +155,9 @@ class Inspection:
     def _stored(self, model: str, own: Namespaces, chain: Chain) -> list[Mask]:
         """For each group, which blocks some tier holds."""
         keys = own.keys(chain)
-        masks = list(map(self._runtime.stored, keys))
-        if not self._settings.remote:
+        bypassed = self._runtime.pacer.bypassed(model)
+        masks = [self._runtime.stored(group_keys, bypassed) for group_keys in keys]
+        if not self._settings.remote or RemoteTier.name in bypassed:
             return masks
         shelves = (Shelf(model, id_, chain.tenant) for id_ in own.ids)
         lanes = map(Lane.of, own.layout, shelves, keys, [None] * len(keys))

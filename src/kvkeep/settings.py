@@ -26,6 +26,13 @@ class Settings:
     remote: str | None = field(default=None, repr=False)
     """A URL, which may hold a password."""
     key: str | None = field(default=None, repr=False)
+    policy: str = "default"
+    write_limit: int | None = None
+    """Bytes a day. None stands for the size of the drive, and 0 for no limit."""
+    ttl: float | None = None
+    """Seconds after its last use at which an entry goes."""
+    wait: bool = False
+    """Whether to load even when recomputing would be quicker."""
     disable: bool = False
 
     @classmethod
@@ -81,6 +88,20 @@ def _size(value: object) -> int:
     return size
 
 
+def _policy(value: object) -> str:
+    if (name := str(value).strip().lower()) not in ("default", "lru"):
+        raise ValueError(f"{value!r} is not a policy: write default or lru")
+    return name
+
+
+def _span(value: object) -> float | None:
+    try:
+        seconds: float = humanfriendly.parse_timespan(str(value))
+    except humanfriendly.InvalidTimespan:
+        raise ValueError(f"{value!r} is not a time: write one like '12h', or 0 for off") from None
+    return seconds or None
+
+
 def _switch(value: object) -> bool:
     try:
         return bool(humanfriendly.coerce_boolean(str(value)))
@@ -109,5 +130,9 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "disk": _size,
     "remote": _remote,
     "key": _key,
+    "policy": _policy,
+    "write_limit": _size,
+    "ttl": _span,
+    "wait": _switch,
     "disable": _switch,
 }

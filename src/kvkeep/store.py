@@ -30,6 +30,7 @@ class Store:
     Budgets are bytes or text such as "2GiB", and 0 turns a tier off. What is not given comes from
     `KVKEEP_*` variables, then from the settings file, then from what the machine has.
     `remote` is the URL of storage that machines share, and `key` encrypts what leaves memory.
+    docs/eviction.md describes `policy`, `write_limit`, `ttl` and `wait`.
     """
 
     def __init__(
@@ -39,8 +40,23 @@ class Store:
         disk: int | str | None = None,
         remote: str | None = None,
         key: str | None = None,
+        *,
+        policy: str | None = None,
+        write_limit: int | str | None = None,
+        ttl: float | str | None = None,
+        wait: bool | None = None,
     ) -> None:
-        self.settings = Settings.resolve(dir=dir, memory=memory, disk=disk, remote=remote, key=key)
+        self.settings = Settings.resolve(
+            dir=dir,
+            memory=memory,
+            disk=disk,
+            remote=remote,
+            key=key,
+            policy=policy,
+            write_limit=write_limit,
+            ttl=ttl,
+            wait=wait,
+        )
         self.closed = False
         # By process id, because neither threads nor locks survive a fork.
         self._runtimes: dict[int, tuple[Runtime, Callable[[], object]]] = {}

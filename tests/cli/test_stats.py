@@ -29,7 +29,7 @@ def hit_rate(text):
 
 def test_figures_by_model_and_tier(cli, store):
     size = 32 * BLOCK_BYTES
-    held = {"used_bytes": size, "written_bytes": size, "evictions": 0}
+    held = {"used_bytes": size, "written_bytes": size, "read_back_bytes": 0, "evictions": 0}
     figures = cli("stats", "--json")
     assert figures["tiers"]["memory"] == {"used_bytes": size, "budget_bytes": 16 << 20}
     assert figures["models"][MODEL.name] == {
@@ -39,6 +39,7 @@ def test_figures_by_model_and_tier(cli, store):
         "dropped_saves": 0,
         "hit_rate": 0.5,
         "saved_seconds": pytest.approx(1.28),
+        "bypassed": [],
         "misses": {"never_seen": {"requests": 1, "tokens": 128}},
         "tiers": {
             "memory": held | {"hit_tokens": 128, "read_bytes": size},

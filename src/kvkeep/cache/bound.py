@@ -44,12 +44,20 @@ class BoundCache:
         """Resolves to the leading tokens that were restored, in every layer."""
         chain = self._chain(tokens, salt)
         return self._cache.load(
-            chain, self._blocks(chain, blocks), prompt_tokens=token_count(tokens)
+            chain, self._blocks(chain, blocks), prompt_tokens=token_count(tokens), may_bypass=True
         )
 
     def prefetch(self, tokens: Tokens, salt: Salt = None) -> Future[int]:
         """Warms this machine for a prompt. Resolves to the leading tokens that it then has."""
         return self._cache.prefetch(self._chain(tokens, salt))
+
+    def pin(self, tokens: Tokens, salt: Salt = None) -> int:
+        """Keeps a prefix, now or once it is saved. Returns the leading tokens that are stored."""
+        return self._cache.pin(self._chain(tokens, salt))
+
+    def unpin(self, tokens: Tokens, salt: Salt = None) -> bool:
+        """Says whether exactly this prefix was pinned."""
+        return self._cache.unpin(self._chain(tokens, salt))
 
     def _chain(self, tokens: Tokens, salt: Salt) -> Chain:
         return Chain.from_tokens(tokens, self._cache.block_tokens, salt=salt)

@@ -5,18 +5,19 @@ from concurrent.futures import Future, wait
 
 import numpy as np
 
-from kvkeep.arrays import Mask
+from kvkeep.arrays import Keys, Mask
+from kvkeep.cache import pinning
 from kvkeep.cache.diagnosis import diagnose
 from kvkeep.cache.job import Blocks, Lane, Place
 from kvkeep.cache.loading import Load
 from kvkeep.cache.namespaces import Namespaces
+from kvkeep.cache.requests import Step
 from kvkeep.cache.runtime import Runtime
 from kvkeep.cache.saving import Save
 from kvkeep.identity.chain import Chain
 from kvkeep.identity.model import Model
 from kvkeep.layout.groups import Layout, longest_hit
 from kvkeep.metrics.events import Prefill
-from kvkeep.metrics.series import UNNAMED
 from kvkeep.tiers.entry import Selection
 from kvkeep.tiers.remote.names import Shelf
 
@@ -37,6 +38,7 @@ class Cache:
         self.block_tokens = self._own.block_tokens
         """The block size to build chains with."""
         self._introduce()
+        runtime().pacer.refresh_soon()
 
     @property
     def longest_wait(self) -> float:
@@ -45,18 +47,25 @@ class Cache:
         return remote.link.timeout if remote and remote.link.up else 0.0
 
     def stored(self, chain: Chain, start: int = 0) -> list[Mask]:
-        """For each group, which of its blocks some tier holds.
+        """For each group, which of its blocks some tier holds, leaving out tiers that are too slow.
 
         It may wait for a remote, up to its timeout, for the blocks from the token `start` on.
         """
-        runtime = self._runtime()
-        masks = list(map(runtime.stored, self._own.keys(chain)))
-        if runtime.remote and longest_hit(self.layout, masks, start) < chain.tokens:
+        runtime, keys = self._runtime(), self._own.keys(chain)
+        runtime.begin(self._step(keys))
+        bypassed = runtime.pacer.bypassed(self._own.model)
+        masks = [runtime.stored(group_keys, bypassed) for group_keys in keys]
+        remote = runtime.remote
+        if (
+            remote
+            and remote.name not in bypassed
+            and longest_hit(self.layout, masks, start) < chain.tokens
+        ):
             searches = []
             for lane, mask in zip(self._lanes(runtime, chain), masks, strict=True):
                 owned = np.arange(len(mask)) < start // lane.group.block_tokens
                 searches.append(lane.search(~(mask | owned)))
-            runtime.remote.find(searches)
+            remote.find(searches)
             masks = [mask | search.found for mask, search in zip(masks, searches, strict=True)]
         return masks
 
@@ -72,11 +81,20 @@ class Cache:
         return longest_hit(self.layout, self.stored(chain, start), start)
 
     def save(
-        self, chain: Chain, blocks: Sequence[Blocks | None], at: Place | None = None
+        self,
+        chain: Chain,
+        blocks: Sequence[Blocks | None],
+        at: Place | None = None,
+        *,
+        request: str | None = None,
     ) -> Future[int]:
-        """Stores each group's addressed blocks. Resolves to the leading tokens that are stored."""
+        """Stores each group's addressed blocks. Resolves to the leading tokens that are stored.
+
+        Eviction counts the load and the saves that name one `request` as one use.
+        """
         runtime = self._runtime()
-        save = Save(runtime, self._lanes(runtime, chain, blocks), at or Place.head())
+        lanes = self._lanes(runtime, chain, blocks)
+        save = Save(runtime, lanes, self._step([lane.keys for lane in lanes], at, request))
         return runtime.saver.submit(save.run)
 
     def load(
@@ -86,18 +104,24 @@ class Cache:
         start: int = 0,
         at: Place | None = None,
         *,
+        request: str | None = None,
         prompt_tokens: int | None = None,
+        may_bypass: bool = False,
     ) -> Future[int]:
         """Restores the longest prefix that the tables have room for, from the token `start` on.
 
         Resolves to its length, never less than `start`. Blocks written past it are zeroed.
-        Given `prompt_tokens`, it also does `record_prefill`.
+        Given `prompt_tokens`, it also does `record_prefill`. Slow tiers are bypassed by the lookup,
+        once for all ranks; `may_bypass` is for callers that make none.
         """
         runtime, leader = self._runtime(), self.model.is_leader
-        load = Load(runtime, self._lanes(runtime, chain, blocks), start, leader=leader)
+        lanes = self._lanes(runtime, chain, blocks)
+        step = self._step([lane.keys for lane in lanes], at, request)
+        bypassed = runtime.pacer.bypassed(self._own.model) if may_bypass else ()
+        load = Load(runtime, lanes, step, start, leader=leader, bypassed=bypassed)
 
         def run() -> int:
-            length = load.run((at or Place.head()).stamp)
+            length = load.run()
             if prompt_tokens is not None and leader:
                 self._record(runtime, chain, prompt_tokens, length - start, start)
             return length
@@ -112,7 +136,7 @@ class Cache:
             lane.table[:] = np.arange(len(lane.table))
 
         def fetch() -> int:
-            Load(runtime, lanes, 0, leader=False).fetch(Place.head().stamp)
+            Load(runtime, lanes, self._step([lane.keys for lane in lanes]), leader=False).fetch()
             wait([runtime.write_behind.barrier()], self.longest_wait)  # for what went to disk
             return longest_hit(self.layout, [runtime.stored(lane.keys) for lane in lanes])
 
@@ -124,7 +148,7 @@ class Cache:
         Lengths and starts then count within each part, and no call pays for the parts before it.
         """
         at = Place.head()
-        self._runtime().touch(np.concatenate(self._own.keys(head)), at.stamp)
+        self._runtime().touch(self._step(self._own.keys(head), at))
         return at.after(head)
 
     def record_prefill(self, chain: Chain, tokens: int, restored: int, start: int = 0) -> None:
@@ -134,6 +158,17 @@ class Cache:
         Call it once a request, not once a rank: after the load, and before the request's save.
         """
         self._record(self._runtime(), chain, tokens, restored, start)
+
+    def pin(self, chain: Chain) -> int:
+        """Keeps a prefix from eviction and expiry, for all processes, from when it is stored.
+
+        Returns the leading tokens that are stored already.
+        """
+        return pinning.pin(self._runtime(), self._own, chain)
+
+    def unpin(self, chain: Chain) -> bool:
+        """Says whether exactly this prefix was pinned."""
+        return pinning.unpin(self._runtime(), pinning.pin_id(self._own, chain))
 
     def clear(self) -> None:
         """Removes this model's entries from every tier, for all processes."""
@@ -153,6 +188,11 @@ class Cache:
 
         runtime.saver.submit(record)  # ahead of the save that will store what was missing
 
+    def _step(
+        self, keys: Sequence[Keys], at: Place | None = None, request: str | None = None
+    ) -> Step:
+        return Step(self._own, keys, self.model.tp_rank, at, request)
+
     def _lanes(
         self, runtime: Runtime, chain: Chain, blocks: Sequence[Blocks | None] | None = None
     ) -> list[Lane]:
@@ -161,5 +201,5 @@ class Cache:
             raise ValueError(f"{len(blocks)} block tables for {len(self.layout)} groups")
         for given in filter(None, blocks):
             runtime.serve(given.mover)
-        shelves = (Shelf(self.model.name or UNNAMED, id_, chain.tenant) for id_ in self._own.ids)
+        shelves = (Shelf(self._own.model, id_, chain.tenant) for id_ in self._own.ids)
         return list(map(Lane.of, self.layout, shelves, self._own.keys(chain), blocks))

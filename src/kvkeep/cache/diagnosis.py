@@ -8,10 +8,14 @@ from kvkeep.cache.runtime import Runtime
 from kvkeep.identity.chain import Chain
 from kvkeep.layout.groups import Kind, hit_step, longest_hit
 from kvkeep.metrics.events import Miss, Reason
+from kvkeep.tiers.remote.tier import RemoteTier
 
 _OTHERS_TRIED = 256  # the most recently opened namespaces
+_BYPASSED = "is bypassed for now: loading from it was slower than recomputing"
 _LOSSES = {
     Reason.EVICTED: "was stored, then evicted",
+    Reason.EXPIRED: "was stored, but went unused for its time to live",
+    Reason.WRITE_LIMIT: "was computed before, but the daily write limit kept it off the disk",
     Reason.DAMAGED: "was stored, but its file was damaged or deleted",
     Reason.TOO_SLOW: "may be stored, but a tier was too slow to serve it",
     Reason.DROPPED: "was computed before, but its save was dropped",
@@ -34,12 +38,18 @@ def _cause(runtime: Runtime, own: Namespaces, chain: Chain, hit: int) -> tuple[R
     keys = own.keys(chain)
     present = [runtime.stored(group_keys) for group_keys in keys]
     firsts = [hit // group.block_tokens for group in own.layout]
+    bypassed = runtime.pacer.bypassed(own.model)
 
     if longest_hit(own.layout, present, hit) > hit:
+        if runtime.disk.name in bypassed:
+            return Reason.TOO_SLOW, f"is stored, but the disk tier {_BYPASSED}"
         waiting = np.concatenate([k[first:] for k, first in zip(keys, firsts, strict=True)])
         if Reason.TOO_SLOW in runtime.journal.losses(waiting).values():
             return Reason.TOO_SLOW, _LOSSES[Reason.TOO_SLOW]
         return Reason.NOT_LOADED, "is stored, but arrived too late or was declined by the engine"
+
+    if RemoteTier.name in bypassed:
+        return Reason.TOO_SLOW, f"is not on this machine, and the remote {_BYPASSED}"
 
     # Snapshots have gaps by design, so it is the group that reaches furthest back that tells.
     lead = max(range(len(keys)), key=lambda index: own.layout[index].kind.reach or np.inf)

@@ -11,9 +11,9 @@ import numpy as np
 from kvkeep.arrays import Ints, Keys, Mask, as_keys
 from kvkeep.identity.chain import Chain
 from kvkeep.layout.groups import Group
-from kvkeep.tiers.index import new_stamp
 from kvkeep.tiers.remote.names import Shelf
 from kvkeep.tiers.remote.search import Search
+from kvkeep.tiers.use import new_stamp
 from kvkeep.transfer.mover import Mover, Piece
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Place(NamedTuple):
     parent: Keys
     """The hash of the block before, if there is one."""
     stamp: int
-    """All parts share it, so that eviction sees one chain and takes its tail first."""
+    """All parts share it, so that eviction sees one request and takes its tail first."""
 
     @classmethod
     def head(cls) -> "Place":

@@ -1,21 +1,25 @@
 """One load: from the tiers into the engine's blocks."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
 
 import numpy as np
 
-from kvkeep.arrays import Ints, Keys, Mask, stretches
+from kvkeep.arrays import Ints, Mask, stretches
 from kvkeep.cache.job import Lane, batched
 from kvkeep.cache.part import Part, parts_in
 from kvkeep.cache.read_through import read_through
+from kvkeep.cache.requests import Step
 from kvkeep.cache.runtime import Runtime
 from kvkeep.cache.sources import Source
 from kvkeep.layout.groups import longest_hit
 from kvkeep.metrics.series import Counter
+from kvkeep.policy import pace
 from kvkeep.tiers.remote.tier import RemoteTier
 from kvkeep.tiers.tier import Tier
+from kvkeep.tiers.use import Use
 from kvkeep.transfer.mover import Piece
 
 _TRIES = 2  # in each tier, since another entry may hold a block whose first one is lost
@@ -25,10 +29,18 @@ _Copies = list[tuple[list[Part], Future[bool]]]
 
 class Load:
     def __init__(
-        self, runtime: Runtime, lanes: Sequence[Lane], start: int, *, leader: bool
+        self,
+        runtime: Runtime,
+        lanes: Sequence[Lane],
+        step: Step,
+        start: int = 0,
+        *,
+        leader: bool,
+        bypassed: Collection[str] = (),
     ) -> None:
         """Every rank counts its bytes, but only the `leader` counts the tokens."""
-        self._leader = leader
+        self._leader, self._step, self._bypassed = leader, step, bypassed
+        self._stamp = step.stamp()
         self._served: dict[str, list[Part]] = {}
         self._runtime, self._lanes, self._start = runtime, lanes, start
         self._written = {lane: np.zeros(len(lane.keys), bool) for lane in lanes}
@@ -42,22 +54,23 @@ class Load:
                 raise ValueError("blocks names one block twice: a load needs a block for each")
         self._length = self._longest_hit(self._valid)
 
-    def run(self, stamp: int) -> int:
+    def run(self) -> int:
         """Returns the leading tokens that are valid in every group."""
         began = time.monotonic()
-        self.fetch(stamp)
+        self.fetch()
         self._record(time.monotonic() - began)
         return self._length
 
-    def fetch(self, stamp: int) -> int:
+    def fetch(self) -> int:
         """The same, without counting it as a hit."""
+        self._runtime.begin(self._step)
         # A failed block shortens the hit, and a shorter hit may need another window or snapshot.
         while any(plan := self._plan()):
             in_memory, *slower = plan
             copies = self._start_copies(in_memory)
             try:
                 for source, parts in zip(self._runtime.sources, slower, strict=False):
-                    self._read(source, parts, stamp)
+                    self._read(source, parts)
             finally:
                 wait([copy for _, copy in copies])
             self._confirm(copies)
@@ -65,14 +78,15 @@ class Load:
                 break
         self._zero_the_rest()
         if self._length:
-            self._runtime.touch(self._chain(), stamp)
+            self._runtime.touch(self._step.head(self._length))
         return self._length
 
     def _plan(self) -> list[list[Part]]:
         """Sets the longest length that still looks possible, and returns what it lacks, by tier."""
         runtime, reachable = self._runtime, {lane: v.copy() for lane, v in self._valid.items()}
         found = [self._find(tier, reachable) for tier in (runtime.memory, runtime.disk)]
-        if runtime.remote and self._longest_hit(reachable) < self._longest_hit(self._wanted):
+        short = self._longest_hit(reachable) < self._longest_hit(self._wanted)
+        if runtime.remote and short and runtime.remote.name not in self._bypassed:
             found.append(self._search(runtime.remote, reachable))
         self._length = self._longest_hit(reachable)
         needed = {lane: lane.group.needed(self._length) for lane in self._lanes}
@@ -83,7 +97,7 @@ class Load:
 
     def _sought(self, tier: str, lane: Lane, known: Mask) -> Mask:
         tries = self._tries.setdefault((tier, lane), self._wanted[lane] * _TRIES)
-        sought: Mask = ~known & (tries > 0)
+        sought: Mask = ~known & (tries > 0) & (tier not in self._bypassed)
         return sought
 
     def _find(self, tier: Tier, reachable: dict[Lane, Mask]) -> list[Part]:
@@ -135,15 +149,30 @@ class Load:
                 if self._valid[part.lane][part.start]:
                     self._served.setdefault(self._runtime.memory.name, []).append(part)
 
-    def _read(self, source: Source, parts: list[Part], stamp: int) -> None:
-        if parts:
-            for part in parts:
-                self._tries[source.tier.name, part.lane][part.span] -= 1
-            for part in filter(
-                None, read_through(self._runtime, source, parts, self._chain(), stamp)
-            ):
-                self._written[part.lane][part.span] = self._valid[part.lane][part.span] = True
-                self._served.setdefault(source.tier.name, []).append(part)
+    def _read(self, source: Source, parts: list[Part]) -> None:
+        if not parts:
+            return
+        runtime, tier, lane = self._runtime, source.tier.name, parts[0].lane
+        began = time.monotonic()
+        for part in parts:
+            self._tries[tier, part.lane][part.span] -= 1
+        # A hit ends where this tier fails it. Nobody waits for a prefetch, which has no mover.
+        first = max(min(part.start * part.lane.group.block_tokens for part in parts), self._start)
+        at_stake = self._length - (first if lane.group.kind.reach is None else self._start)
+        recompute = runtime.pacer.recompute_seconds(lane.shelf.model, at_stake) or math.inf
+        deadline = began + pace.deadline(recompute) if lane.mover else math.inf
+        use = Use(self._step.head(self._length).chain, self._stamp)  # it cannot wait for an outlook
+        restored, cut = read_through(runtime, source, parts, use, deadline)
+        if lane.mover:
+            late = cut or pace.is_late(time.monotonic() - began, recompute)
+            runtime.pacer.note(lane.shelf.model, tier, late=late)
+        if cut:  # trying again would only be later still
+            self._bypassed = {*self._bypassed, tier}
+        for part in filter(None, restored):
+            self._written[part.lane][part.span] = self._valid[part.lane][part.span] = True
+            self._served.setdefault(tier, []).append(part)
+        if source.tier is runtime.disk:
+            runtime.disk.note_read([part.slot for part in restored if part])
 
     def _zero_the_rest(self) -> None:
         """Stray NaNs poison attention, even in blocks that are masked out."""
@@ -170,8 +199,3 @@ class Load:
 
     def _longest_hit(self, present: dict[Lane, Mask]) -> int:
         return longest_hit([lane.group for lane in present], list(present.values()), self._start)
-
-    def _chain(self) -> Keys:
-        return np.concatenate(
-            [lane.keys[: self._length // lane.group.block_tokens] for lane in self._lanes]
-        )

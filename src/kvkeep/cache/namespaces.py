@@ -8,6 +8,7 @@ from kvkeep.identity.chain import Chain
 from kvkeep.identity.digest import digest
 from kvkeep.identity.model import Model
 from kvkeep.layout.groups import Group, Kind, Layout, chain_block_tokens
+from kvkeep.metrics.series import UNNAMED
 
 _LONGEST_SHOWN = 80  # characters of a setting; a longer one is known by its digest
 
@@ -44,6 +45,10 @@ class Namespaces:
         layout = (Group(**g | {"kind": Kind(**g["kind"])}) for g in description["layout"])
         ids = map(bytes.fromhex, description["ids"])
         return cls(tuple(layout), tuple(ids), description["identity"])
+
+    @property
+    def model(self) -> str:
+        return str(self.identity["name"] or UNNAMED)
 
     @property
     def block_tokens(self) -> int:

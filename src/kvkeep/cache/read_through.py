@@ -7,33 +7,37 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 
-from kvkeep.arrays import Bytes, Keys, leading
+from kvkeep.arrays import Bytes, leading
 from kvkeep.cache.part import Part
 from kvkeep.cache.runtime import Runtime
 from kvkeep.cache.sources import Source
 from kvkeep.cache.write_behind import Ticket, Write
 from kvkeep.metrics.events import Reason
-from kvkeep.tiers.entry import Slot, Use
+from kvkeep.tiers.entry import Slot
+from kvkeep.tiers.use import Use
 from kvkeep.workers import fulfil
 
 _STAGING_WAIT = 5.0  # seconds
 
 
 def read_through(
-    runtime: Runtime, source: Source, parts: Sequence[Part], chain: Keys, stamp: int
-) -> list[Part]:
-    """Returns what it restored. It wrote nothing else to the engine, and never will."""
+    runtime: Runtime, source: Source, parts: Sequence[Part], use: Use, deadline: float
+) -> tuple[list[Part], bool]:
+    """Returns what it restored by the `deadline`, and whether it had to give up on the rest.
+
+    It wrote nothing else to the engine, and never will.
+    """
     memory, write_behind = runtime.memory, runtime.write_behind
-    memory.touch(chain, stamp)  # or promotion could evict the chain's head
+    memory.touch(use)  # or promotion could evict the chain's head
     parts = sorted(parts, key=lambda part: part.slot.entry.depth)
-    homes = memory.reserve([part.slot.entry for part in parts], Use(chain, stamp)) or []
+    homes = memory.reserve([part.slot.entry for part in parts], use) or []
     ticket = None
     if source.tier is runtime.remote:
-        ticket = write_behind.promotion(chain, stamp, homes, parts[0].lane.namespace)
+        ticket = write_behind.promotion(use, homes, parts[0].lane.namespace)
     try:
         placed = itertools.zip_longest(parts, homes)
         reads = [_Read(runtime, source, part, home, ticket) for part, home in placed]
-        _wait_for(reads, source)
+        _wait_for(reads, source, deadline)
         promoted = [home for read in reads if (home := read.give_up_home())]
         memory.publish(promoted)
         if ticket and promoted:
@@ -42,19 +46,22 @@ def read_through(
     finally:
         if ticket:
             write_behind.finish(ticket)
-    late = (read.part for read in reads if read.restored.cancelled())
+    late = [read.part for read in reads if read.restored.cancelled()]
     runtime.metrics.lose((part.slot.entry.key(part.row) for part in late), Reason.TOO_SLOW)
-    return [read.restored.result() for read in reads if not read.restored.cancelled()]
+    return [read.restored.result() for read in reads if not read.restored.cancelled()], bool(late)
 
 
-def _wait_for(reads: Sequence["_Read"], source: Source) -> None:
+def _wait_for(reads: Sequence["_Read"], source: Source, deadline: float) -> None:
     sizes = {read.restored: read.part.slot.entry.size for read in reads}
     pending, total, began = set(sizes), sum(sizes.values()), time.monotonic()
     while pending:
         arrived = total - sum(sizes[restored] for restored in pending)
-        done, pending = wait(pending, source.patience(time.monotonic() - began, arrived, total))
-        if not done:
-            source.give_up()
+        now = time.monotonic()
+        patience = source.patience(now - began, arrived, total)
+        done, pending = wait(pending, min(patience, deadline - now))
+        if pending and (not done or time.monotonic() >= deadline):
+            if patience < deadline - now and not done:  # a stall, not merely a lost race
+                source.give_up()
             wait([restored for restored in pending if not restored.cancel()])
             break
 

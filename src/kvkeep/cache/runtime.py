@@ -1,12 +1,15 @@
 """What an open store is in one process: its tiers, and the threads that serve them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import Future, wait
 
 from kvkeep import machine
 from kvkeep.arrays import Keys, Mask
+from kvkeep.cache.expiry import Expiry
+from kvkeep.cache.pacer import Pacer
 from kvkeep.cache.reporter import Reporter
+from kvkeep.cache.requests import Requests, Step
 from kvkeep.cache.sources import DiskSource, RemoteSource, Source
 from kvkeep.cache.uploads import Uploads
 from kvkeep.cache.write_behind import WriteBehind
@@ -17,11 +20,14 @@ from kvkeep.tiers import arena
 from kvkeep.tiers.disk import DiskTier
 from kvkeep.tiers.entry import Selection, Slot
 from kvkeep.tiers.folder import Folder
+from kvkeep.tiers.history import HistoryFile
 from kvkeep.tiers.journal import Journal
 from kvkeep.tiers.memory import MemoryTier
+from kvkeep.tiers.pins import Pins
 from kvkeep.tiers.remote.tier import RemoteTier
 from kvkeep.tiers.seal import seal_for
 from kvkeep.tiers.staging import Staging
+from kvkeep.tiers.use import Use
 from kvkeep.transfer.mover import Mover
 from kvkeep.workers import Workers
 
@@ -55,9 +61,19 @@ class Runtime:
                 self.faults.report("cannot create the store's folder; set KVKEEP_DIR", error)
 
         dispatcher = Workers("write-behind", 1)
-        self.memory = MemoryTier(settings.dir, memory, self.faults, visiting=visiting)
-        self.disk = DiskTier(settings.dir, disk, self.seal, self.faults, dispatcher.submit)
+        ttl = settings.ttl
+        self.memory = MemoryTier(settings.dir, memory, self.faults, ttl=ttl, visiting=visiting)
+        self.disk = DiskTier(
+            settings.dir,
+            disk,
+            self.seal,
+            self.faults,
+            dispatcher.submit,
+            ttl=ttl,
+            write_limit=settings.write_limit,
+        )
         self.write_behind = WriteBehind(self.memory, self.disk, dispatcher, self.faults)
+        self.tiers, self.pins = (self.memory, self.disk), Pins(folder)
         self.write_staging = Staging(_STAGING_BYTES)
         self.sources: list[Source] = [DiskSource(self.disk)]
         self.uploads = self.remote and Uploads(self.memory, self.disk, self.remote, self.faults)
@@ -74,6 +90,10 @@ class Runtime:
         self._reporter = (
             Reporter(self.journal, self.faults) if on and self.folder.is_dir() else None
         )
+        self.pacer = Pacer(self.journal, self.faults, patient=settings.wait)
+        history = HistoryFile(folder) if (self.memory or self.disk) and not visiting else None
+        self.requests = Requests(history, settings.policy == "lru", self.faults)
+        self._expiry = Expiry(self.tiers, ttl) if ttl and not visiting else None
 
         if self.disk.rebuilding:
             wait([self.write_behind.barrier()], _REBUILD_WAIT)
@@ -83,8 +103,7 @@ class Runtime:
 
     def __str__(self) -> str:
         budgets = (
-            f"{tier.name} {format_size(tier.budget) if tier else 'off'}"
-            for tier in (self.memory, self.disk)
+            f"{tier.name} {format_size(tier.budget) if tier else 'off'}" for tier in self.tiers
         )
         remote = f", remote {self.remote.link.address}" if self.remote else ""
         return f"{self.folder} ({', '.join(budgets)}{remote})"
@@ -104,10 +123,11 @@ class Runtime:
             self.memory.pin_with(mover.pin)
             self.prepare_memory()
 
-    def stored(self, keys: Keys) -> Mask:
+    def stored(self, keys: Keys, bypassed: Container[str] = ()) -> Mask:
         """In a local tier."""
         present = self.memory.contains(keys)
-        present[~present] = self.disk.contains(keys[~present])
+        if self.disk.name not in bypassed:
+            present[~present] = self.disk.contains(keys[~present])
         return present
 
     def is_continued(self, key: Keys) -> bool:
@@ -118,13 +138,24 @@ class Runtime:
         if self._reporter:
             self._reporter.report()
 
-    def touch(self, chain: Keys, stamp: int) -> None:
+    def begin(self, step: Step) -> None:
+        """Tells the policy of a new request, once it has heard of every save before."""
+        if not (step.at or step.request) and (self.requests.any_open or self.saver.waiting):
+            self.saver.submit(self.requests.begin, step)
+
+    def use(self, step: Step) -> Use:
+        """Tells the policy of a step. Only the saver's thread may call it."""
+        use, earlier_parts = self.requests.use(step)
+        if earlier_parts is not None:
+            self._touch(use._replace(chain=earlier_parts))
+        return use
+
+    def touch(self, step: Step) -> None:
         """Marks entries as used, in the background but ahead of any save that follows."""
-        self.saver.submit(self.memory.touch, chain, stamp)
-        self.write_behind.touch(chain, stamp)
+        self.saver.submit(lambda: self._touch(self.use(step)))
 
     def flush(self) -> int:
-        self._settle()
+        self.settle()
         self.report()
         return self.write_behind.take_dropped()
 
@@ -133,7 +164,7 @@ class Runtime:
 
         Given a `model`, the remote loses its namespaces that this machine never saw too.
         """
-        self._settle()
+        self.settle()
         freed = {}
         # The slowest first, or a load in between could promote an entry again.
         try:
@@ -146,7 +177,7 @@ class Runtime:
 
     def close(self) -> None:
         self.loaders.stop()
-        self._settle()
+        self.settle()
         self.saver.stop()
         self.copiers.stop()
         # These may be stuck on a disk, but by now they cannot touch an engine's memory.
@@ -157,6 +188,10 @@ class Runtime:
         self.write_behind.stop(timeout=1)
         if self._reporter:
             self._reporter.close()
+        if self._expiry:
+            self._expiry.close()
+        self.requests.close()
+        self.pacer.close()
         self.journal.close()
         self.disk.close()
         if all(ended):  # a stuck read may yet fill its slot, which must stay ours until we die
@@ -164,7 +199,12 @@ class Runtime:
         self._gardener.stop()
         self.write_staging.region.close()
 
-    def _settle(self) -> None:
+    def _touch(self, use: Use) -> None:
+        self.memory.touch(use)
+        self.write_behind.touch(use)
+
+    def settle(self) -> None:
+        """Waits for accepted saves."""
         started = time.monotonic()
         copied: Future[Future[None]] = self.saver.submit(self.write_behind.barrier)
         written = copied.result()  # saves have deadlines of their own

@@ -10,13 +10,14 @@ import numpy as np
 
 from kvkeep.arrays import KEY_BYTES, Bytes, Keys, as_keys, stretches
 from kvkeep.cache.job import Lane, Place, batched
+from kvkeep.cache.requests import Step
 from kvkeep.cache.runtime import Runtime
 from kvkeep.cache.upload import Parcel, Upload
 from kvkeep.cache.uploads import Uploads
 from kvkeep.cache.write_behind import Ticket, Write
 from kvkeep.layout.groups import longest_hit
 from kvkeep.metrics.events import Reason
-from kvkeep.tiers.entry import ENTRY_BYTES, MAX_BLOCKS, Entry, Slot, Use
+from kvkeep.tiers.entry import ENTRY_BYTES, MAX_BLOCKS, Entry, Slot
 from kvkeep.transfer.mover import Piece
 
 _ENTRIES_A_TIER = 32  # at least, so that a small tier is not evicted in a few large steps
@@ -40,8 +41,9 @@ _Copies = list[tuple[_Pack, Slot, Future[bool]]]
 
 
 class Save:
-    def __init__(self, runtime: Runtime, lanes: Sequence[Lane], at: Place) -> None:
-        self._runtime, self._lanes, self._at = runtime, lanes, at
+    def __init__(self, runtime: Runtime, lanes: Sequence[Lane], step: Step) -> None:
+        self._runtime, self._lanes, self._at = runtime, lanes, step.at or Place.head()
+        self._step = step
         moved = sum(int(lane.addressed.sum()) * lane.group.block_bytes for lane in lanes)
         self._deadline = time.monotonic() + _GRACE_SECONDS + moved / _SLOWEST_DISK
         self._copies: list[Future[bool]] = []
@@ -55,11 +57,10 @@ class Save:
         self._kept = {lane: in_memory[lane] | on_disk[lane] for lane in self._lanes}
         packs = self._pack()
         held = sum(int(mask.sum()) * lane.group.block_bytes for lane, mask in in_memory.items())
-        chain = np.concatenate([lane.keys for lane in self._lanes])
         weight = held + sum(pack.entry.size for pack in packs)
-        ticket = Ticket(self._lanes[0].namespace, chain, self._at.stamp, weight)
+        ticket = Ticket(self._lanes[0].namespace, self._runtime.use(self._step), weight)
         if held:
-            memory.touch(chain, ticket.stamp)
+            memory.touch(ticket.use)
 
         self._ticket = ticket
         self._to_disk = bool(disk) and self._runtime.write_behind.admit(ticket, self._deadline)
@@ -120,7 +121,7 @@ class Save:
     def _into_memory(self, packs: list[_Pack]) -> list[_Pack]:
         """Returns the packs that memory has no room for."""
         memory = self._runtime.memory
-        use = Use(self._ticket.chain, self._ticket.stamp, insists=True)
+        use = self._ticket.use._replace(insists=True)
         if self._to_disk:
             # Or another process could evict these entries before they are written.
             wait_left = max(self._deadline - time.monotonic(), _GRACE_SECONDS)

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
-from kvkeep.arrays import Bytes, Keys, as_keys
+from kvkeep.arrays import Bytes, as_keys
 from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
 from kvkeep.tiers.disk import DiskTier
-from kvkeep.tiers.entry import Entry, Slot, Use
+from kvkeep.tiers.entry import Entry, Slot
 from kvkeep.tiers.memory import MemoryTier
 from kvkeep.tiers.seal import Sealed
+from kvkeep.tiers.use import Use
 from kvkeep.workers import Workers
 
 _STAGES = {"checksum": 2, "write": 4, "commit": 2}  # threads
@@ -27,8 +28,7 @@ class Ticket:
     """One save's dealings with the disk."""
 
     namespace: bytes
-    chain: Keys
-    stamp: int
+    use: Use
     weight: int
     """The bytes of the whole chain, which leave memory only after this save's own entries."""
     pending: int = 1
@@ -83,12 +83,10 @@ class WriteBehind:
             self._open.add(ticket)
         return True
 
-    def promotion(
-        self, chain: Keys, stamp: int, homes: Sequence[Slot], namespace: bytes
-    ) -> Ticket | None:
+    def promotion(self, use: Use, homes: Sequence[Slot], namespace: bytes) -> Ticket | None:
         """A ticket for a remote's entries, if the disk has time for them now."""
         weight = sum(home.entry.size for home in homes)
-        ticket = Ticket(namespace, chain, stamp, weight, dropped=True)  # no save, so never counted
+        ticket = Ticket(namespace, use, weight, dropped=True)  # no save, so never counted
         return ticket if self._disk and self.admit(ticket, deadline=0) else None
 
     def submit(self, ticket: Ticket, writes: Sequence[Write]) -> None:
@@ -113,9 +111,9 @@ class WriteBehind:
             self._open.remove(ticket)
             self._changed.notify_all()
 
-    def touch(self, chain: Keys, stamp: int) -> None:
+    def touch(self, use: Use) -> None:
         if self._disk and self._dispatcher.waiting < _LONGEST_QUEUE:
-            self._dispatcher.submit(self._disk.touch, chain, stamp)
+            self._dispatcher.submit(self._touch, use)
 
     def drop(self, ticket: Ticket) -> None:
         with self._changed:
@@ -147,12 +145,16 @@ class WriteBehind:
         wait(self._in_flight)
         self._in_flight.clear()
 
+    def _touch(self, use: Use) -> None:
+        self._settle()  # only published entries can be touched
+        self._disk.touch(use)
+
     def _dispatch(self, ticket: Ticket, writes: Sequence[Write]) -> None:
         if ticket is not self._current:
             # Only published entries can be touched, and this chain may extend the last one.
-            if self._current and self._current.stamp != ticket.stamp:
+            if self._current and self._current.use.stamp != ticket.use.stamp:
                 self._settle()
-            self._disk.touch(ticket.chain, ticket.stamp)
+            self._disk.touch(ticket.use)
             self._current = ticket
         stored = self._disk.contains(as_keys(b"".join(write.entry.keys for write in writes)))
         needed = []
@@ -163,7 +165,7 @@ class WriteBehind:
                 needed.append(write)
             stored = stored[write.entry.blocks :]
         entries = [] if ticket.full else [write.entry for write in needed]
-        if (slots := self._disk.reserve(entries, Use(ticket.chain, ticket.stamp))) is None:
+        if (slots := self._disk.reserve(entries, ticket.use)) is None:
             self.drop(ticket)
             slots = []
         while self._in_flight and self._in_flight[0].done():

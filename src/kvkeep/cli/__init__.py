@@ -12,6 +12,9 @@ import kvkeep
 _COMMANDS = [
     "generate",
     "run",
+    "warm",
+    "pin",
+    "simulate",
     "stats",
     "top",
     "explain",

@@ -24,6 +24,7 @@ _BY_TIER = {
     "hit_tokens": Counter.HIT_TOKENS,
     "read_bytes": Counter.READ_BYTES,
     "written_bytes": Counter.WRITTEN_BYTES,
+    "read_back_bytes": Counter.READ_BACK_BYTES,
     "evictions": Counter.EVICTIONS,
 }
 
@@ -36,6 +37,7 @@ def figures(folder: Path, snapshot: Snapshot) -> Figures:
             tier: {"used_bytes": snapshot.used(tier=tier), "budget_bytes": budget}
             for tier, budget in snapshot.budgets.items()
         },
+        "write_limit": snapshot.write_limit and snapshot.write_limit._asdict(),
         "models": {model: _model(snapshot, model) for model in snapshot.models},
         "faults": {kind: round(snapshot.total(Counter.FAULTS, kind=kind)) for kind in faults},
     }
@@ -59,11 +61,21 @@ def view(store: Figures) -> RenderableType:
         for name, tier in store["tiers"].items()
     )
     parts: list[RenderableType] = [line(store["dir"], "bold"), line(", ".join(fills))]
+    if limit := store["write_limit"]:
+        parts.append(_limit_view(limit))
     for name, model in sorted(store["models"].items(), key=_busiest_first):
         parts += [line(), line(name, "bold"), indented(*_model_view(model))]
     if faults := store["faults"]:
         parts += [line(), table(["Fault", ">Times"], ((k, f"{n:,}") for k, n in faults.items()))]
     return Group(*parts)
+
+
+def _limit_view(limit: Figures) -> RenderableType:
+    text = f"write limit {format_size(limit['bytes_a_day'])} a day"
+    if limit["binding"]:
+        remedy = "only the entries likeliest to return reach the disk (KVKEEP_WRITE_LIMIT)"
+        return line(f"{text}, binding: {remedy}", "yellow")
+    return line(f"{text}, {limit['bytes_left'] / limit['bytes_a_day']:.0%} left")
 
 
 def _model(snapshot: Snapshot, model: str) -> Figures:
@@ -75,6 +87,7 @@ def _model(snapshot: Snapshot, model: str) -> Figures:
     result: Figures = totals(_BY_MODEL) | {
         "hit_rate": snapshot.hit_rate(model),
         "saved_seconds": snapshot.total(Counter.SAVED_SECONDS, model=model) if is_timed else None,
+        "bypassed": snapshot.bypassed.get(model, []),
         "misses": {reason: miss for reason, miss in misses.items() if miss["requests"]},
         "tiers": {
             tier: {"used_bytes": snapshot.used(model, tier)} | totals(_BY_TIER, tier=tier)
@@ -117,6 +130,11 @@ def _headlines(model: Figures) -> Iterator[tuple[str, str]]:
     if length := model.get("spec_accept_length"):
         accepted = f"{model['spec_accept_rate'] or 0:.1%} of draft tokens accepted"
         yield "Speculation", f"{length:.2f} tokens a step, {accepted}"
+    if (disk := model["tiers"].get("disk")) and (written := disk["written_bytes"]):
+        share = min(disk["read_back_bytes"] / written, 1)
+        yield "Read back", f"{share:.1%} of the {format_size(written)} written to disk"
+    if bypassed := model["bypassed"]:
+        yield "Bypassed", f"{' and '.join(bypassed)}, for now: slower than recomputing"
     if dropped := model["dropped_saves"]:
         yield "Dropped", count(dropped, "save")
 

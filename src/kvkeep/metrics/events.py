@@ -10,11 +10,13 @@ class Reason(StrEnum):
     NEVER_SEEN = "never_seen"
     DIVERGED = "diverged"
     EVICTED = "evicted"
+    EXPIRED = "expired"
     OTHER_IDENTITY = "other_identity"
     DAMAGED = "damaged"
     UNCACHEABLE = "uncacheable"
     TOO_SLOW = "too_slow"
     DROPPED = "dropped"
+    WRITE_LIMIT = "write_limit"
     NO_SNAPSHOT = "no_snapshot"
     NOT_LOADED = "not_loaded"
 

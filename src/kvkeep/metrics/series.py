@@ -21,6 +21,7 @@ class Counter(Enum):
     HIT_TOKENS = "Tokens loaded, by the tier that served them", "model", "tier"
     READ_BYTES = "Bytes loaded from a tier", "model", "tier"
     WRITTEN_BYTES = "Bytes stored in a tier", "model", "tier"
+    READ_BACK_BYTES = "Bytes written to the disk that were read at least once", "model", "tier"
     EVICTIONS = "Entries evicted", "model", "tier"
     DROPPED_SAVES = "Saves that did not reach every tier", "model"
     FAULTS = "Faults that were turned into misses", "kind"

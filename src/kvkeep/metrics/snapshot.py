@@ -17,6 +17,13 @@ class Usage(NamedTuple):
     bytes: int
 
 
+class WriteLimit(NamedTuple):
+    bytes_a_day: int
+    bytes_left: int
+    binding: bool
+    """Whether it has kept an entry off the disk within the last hour."""
+
+
 @dataclass(frozen=True)
 class Snapshot:
     counters: Mapping[Counter, Mapping[tuple[str, ...], float]] = field(default_factory=dict)
@@ -24,6 +31,9 @@ class Snapshot:
     usage: tuple[Usage, ...] = ()
     budgets: Mapping[str, int] = field(default_factory=dict)
     """Of the tiers that exist: a memory tier does only while some process has the store open."""
+    write_limit: WriteLimit | None = None
+    bypassed: Mapping[str, list[str]] = field(default_factory=dict)
+    """By model, the tiers that are slower than recomputing."""
 
     @property
     def models(self) -> list[str]:

@@ -37,6 +37,19 @@ class Session:
         row = self._connection.execute(sql, bound).fetchone()
         return row and json.loads(row[0])
 
+    def append(self, table: str, most: int, rows: list[Any]) -> None:
+        """Adds or replaces rows, and drops those that `most` others have followed."""
+        if rows:
+            fields = json_fields(len(rows[0]))
+            self.run(f"REPLACE INTO {table} SELECT {fields} FROM json_each(?)", rows)
+            self.run(
+                f"DELETE FROM {table} WHERE rowid <= (SELECT max(rowid) FROM {table}) - ?", most
+            )
+
+    def blob(self, sql: str) -> bytes | None:
+        value: bytes | None = self._connection.execute(sql).fetchone()[0]
+        return value
+
 
 class Database:
     def __init__(self, path: Path) -> None:

@@ -12,15 +12,19 @@ import numpy as np
 from kvkeep.arrays import Bytes, Mask
 from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
+from kvkeep.metrics.series import Counter
+from kvkeep.policy.wear import Allowance
 from kvkeep.tiers import files
 from kvkeep.tiers.database import DamagedDatabaseError
-from kvkeep.tiers.entry import Entry, Selection, Slot, Use
+from kvkeep.tiers.entry import Entry, Selection, Slot
 from kvkeep.tiers.folder import Folder, Quota, file_size
 from kvkeep.tiers.healing import HealingDatabase
-from kvkeep.tiers.index import Index, new_stamp
+from kvkeep.tiers.index import Index
+from kvkeep.tiers.pins import Pins
 from kvkeep.tiers.seal import Seal
 from kvkeep.tiers.tables import schema
 from kvkeep.tiers.tier import Tier
+from kvkeep.tiers.use import Use, new_stamp
 
 _ADOPTED_AT_ONCE = 1024
 _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -36,11 +40,14 @@ class DiskTier(Tier):
         seal: Seal,
         faults: Faults,
         later: Callable[..., object],
+        *,
+        ttl: float | None = None,
+        write_limit: int | None = None,
     ) -> None:
         """`later` runs a call in the background, ahead of any write that follows."""
         super().__init__(faults)
         self.folder, self.seal = Folder(store), seal
-        self._asked, self._later = budget, later
+        self._asked, self._later, self._ttl, self._write_limit = budget, later, ttl, write_limit
         self._ledger = HealingDatabase(self.folder, "ledger.db", self._schema, self._join)
         if budget != 0:
             with faults.tolerated("running without the disk tier"):
@@ -100,6 +107,18 @@ class DiskTier(Tier):
                 self.release([slot])
         return sound
 
+    def note_read(self, slots: Sequence[Slot]) -> None:
+        self._later(self._count_read, [slot.id for slot in slots])
+
+    def expire(self) -> bool:
+        if found := super().expire():
+            self._recycle()
+        return found
+
+    def allowance(self) -> Allowance | None:
+        """Raises OSError."""
+        return self._index.allowance if self._index else None
+
     def report_stall(self) -> None:
         self._faults.report("a load is cut short", "the disk does not answer")
 
@@ -140,6 +159,11 @@ class DiskTier(Tier):
                 "an entry is unreadable, and will be recomputed", f"{path}: {cause}"
             )
 
+    def _count_read(self, ids: list[int]) -> None:
+        with self._tolerating():
+            for _, _, entry in self._index.note_read(ids) if self._index else ():
+                self._metrics.count(Counter.READ_BACK_BYTES, entry.size, entry.namespace, self.name)
+
     def _recycle(self, new: Sequence[Slot] = ()) -> None:
         with self.writing():
             self.folder.recycle(new)
@@ -152,7 +176,9 @@ class DiskTier(Tier):
             self._index.rejoin()
         else:
             owners = self.folder.path / "owners"
-            self._index = Index(self._ledger, owners, partial(Quota, self.folder))
+            # One drive write a day is a usual endurance rating.
+            limit = self.folder.drive_bytes() if self._write_limit is None else self._write_limit
+            self._index = Index(self._ledger, owners, partial(Quota, self.folder), self._ttl, limit)
         self._later(self._catch_up, self._index)
 
     def _catch_up(self, index: Index) -> None:
@@ -164,6 +190,7 @@ class DiskTier(Tier):
             else:
                 index.raise_default_budget(self.folder.default_budget())
             self.budget = index.budget
+            index.repin(Pins(self.folder))
             # What killed a process may have been a power cut, which loses the ledger's last rows.
             if index.reclaim() or not index.complete:
                 self._adopt_files(index)

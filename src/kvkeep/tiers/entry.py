@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvkeep.arrays import FAMILY_BYTES, KEY_BYTES, Bytes, Keys, as_keys
+from kvkeep.arrays import KEY_BYTES, Bytes
 
 PAGE = 4096
 """Direct I/O wants addresses, offsets and sizes in multiples of this."""
@@ -74,27 +74,6 @@ class Hit(NamedTuple):
     row: int
     at: int
     length: int
-
-
-class Use(NamedTuple):
-    """One save or load of a chain, as eviction sees it."""
-
-    chain: Keys
-    stamp: int
-    hold_until: int = 0
-    """Until then, or `Index.let_go`, its entries are still on their way to a slower tier."""
-    insists: bool = False
-    """Whether it may evict entries that others hold, as it has nowhere else to go."""
-
-    def builds_on(self, other: Entry, entry: Entry) -> bool:
-        """Whether `entry` is useless without `other`, which any shard or replica may have saved."""
-        if (
-            other.depth > entry.depth
-            or other.namespace[:FAMILY_BYTES] != entry.namespace[:FAMILY_BYTES]
-        ):
-            return False
-        key = as_keys(other.key()) ^ as_keys(other.namespace) ^ as_keys(entry.namespace)
-        return bool((self.chain[:, 0] == key[0, 0]).any())
 
 
 class Selection(NamedTuple):

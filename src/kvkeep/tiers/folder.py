@@ -65,6 +65,9 @@ class Folder:
     def default_budget(self) -> int:
         return min(int(shutil.disk_usage(self.path).free * _DEFAULT_SHARE), _LARGEST_DEFAULT)
 
+    def drive_bytes(self) -> int:
+        return shutil.disk_usage(self.path).total
+
     def room(self) -> int:
         """The bytes that can be added without eating into the reserve."""
         disk = shutil.disk_usage(self.path)

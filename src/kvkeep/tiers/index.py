@@ -1,10 +1,7 @@
-"""Which entries a tier holds, where, and which go first: one record for all its processes.
+"""Which entries a tier holds, and where: one record for all its processes.
 
 An entry is reserved, filled, then published. Until then it belongs to its owner: nobody finds or
 evicts it, and it is reclaimed only when that owner is dead.
-
-Whoever uses a chain gives all its entries one stamp, and among equal stamps the deepest goes
-first. No entry is then older than those after it, so chains are evicted from the tail.
 """
 
 import itertools
@@ -19,29 +16,37 @@ from typing import Any
 import numpy as np
 
 from kvkeep.arrays import Keys, Mask, as_keys
+from kvkeep.policy.wear import Allowance
 from kvkeep.tiers import tables
+from kvkeep.tiers.admission import Admission, allowance_in
 from kvkeep.tiers.database import Database, Session
-from kvkeep.tiers.entry import Entry, Hit, Selection, Slot, Use
+from kvkeep.tiers.entry import Entry, Hit, Selection, Slot
 from kvkeep.tiers.locks import Owner, dead_owners
+from kvkeep.tiers.pins import Pins
+from kvkeep.tiers.ranking import Ranking, Terms
 from kvkeep.tiers.space import Space
 from kvkeep.tiers.tables import EACH, MOST_VICTIMS
+from kvkeep.tiers.use import Use, new_stamp
 
 _RECLAIM_EVERY = 1.0  # seconds
-
-
-def new_stamp() -> int:
-    return time.time_ns()
+_ALIVE = "(pinned OR stamp >= ?)"
 
 
 class Index:
     """Every method raises OSError if the database is locked for too long, full or damaged."""
 
     def __init__(
-        self, database: Database, owners: Path, space: Callable[[int, Any], Space]
+        self,
+        database: Database,
+        owners: Path,
+        space: Callable[[int, Any], Space],
+        ttl: float | None,
+        write_limit: int | None = None,
     ) -> None:
         """`space` takes the budget and the state that it last left, at first None."""
         self._database, self._owners, self._space = database, owners, space
-        self._owner = Owner(owners)
+        self._ttl, self._write_limit = ttl, write_limit
+        self._owner, self._ranking = Owner(owners), Ranking()
         self._ids = itertools.count(secrets.randbits(62))
         self._next_reclaim = 0.0
 
@@ -59,13 +64,23 @@ class Index:
         with self._database.writing() as db:
             db.run("UPDATE tier SET budget = ?1 WHERE budget < ?1 AND NOT named", budget)
 
-    def contains(self, keys: Keys) -> Mask:
+    @property
+    def allowance(self) -> Allowance:
+        """Under the limit of the process that last wrote."""
         with self._database.reading() as db:
-            absent = db.run(
-                "SELECT json_group_array(key) FROM json_each(?) "
-                "WHERE value NOT IN (SELECT id FROM blocks)",
-                keys[:, 0].tolist(),
+            return allowance_in(db)
+
+    def contains(self, keys: Keys) -> Mask:
+        held, values = "value IN (SELECT id FROM blocks)", []
+        if self._ttl:
+            held = (
+                "EXISTS (SELECT 1 FROM blocks CROSS JOIN entries ON entries.id = entry "
+                f"WHERE blocks.id = value AND {_ALIVE})"
             )
+            values = [self._expired_before]
+        with self._database.reading() as db:
+            sql = f"SELECT json_group_array(key) FROM json_each(?) WHERE NOT {held}"
+            absent = db.run(sql, keys[:, 0].tolist(), *values)
         present = np.ones(len(keys), bool)
         present[absent] = False
         return present
@@ -78,9 +93,8 @@ class Index:
                 keys[:, 0].tolist(),
             )
             ids = list({entry for _, entry in found})
-            slots = {
-                slot.id: slot for slot in tables.select(db, f"entries WHERE id IN {EACH}", ids)
-            }
+            alive = f"entries WHERE id IN {EACH} AND {_ALIVE}"
+            slots = {slot.id: slot for slot in tables.select(db, alive, ids, self._expired_before)}
         return tables.join_hits(
             keys.tobytes(), [(at, slots[id_]) for at, id_ in found if id_ in slots]
         )
@@ -131,47 +145,24 @@ class Index:
             verdict: str = db.run("SELECT json_quote(integrity_check) FROM pragma_integrity_check")
         return None if verdict == "ok" else verdict
 
-    def touch(self, keys: Keys, stamp: int) -> None:
+    def touch(self, use: Use) -> None:
         with self._database.writing() as db:
-            db.run(
-                "UPDATE entries SET stamp = ?1 WHERE stamp < ?1 AND id IN "
-                "(SELECT entry FROM json_each(?2) CROSS JOIN blocks ON blocks.id = value)",
-                stamp,
-                keys[:, 0].tolist(),
-            )
+            self._ranking.renew(db, use)
 
-    def reserve(self, entries: Sequence[Entry], use: Use) -> tuple[list[Slot], list[Slot]]:
-        """Slots for the leading `entries`, as far as room can be made, and the slots evicted."""
+    def reserve(self, entries: Sequence[Entry], use: Use) -> tuple[list[Slot], Admission]:
+        """Slots for the leading `entries`, as far as they are admitted, and what that took."""
         if time.monotonic() >= self._next_reclaim:
             self.reclaim()
-        slots: list[Slot] = []
         with self._accounting() as (db, space):
-            db.run("DELETE FROM holds WHERE until < ?", new_stamp())
-            held = (
-                set() if use.insists else set(db.run("SELECT json_group_array(entry) FROM holds"))
-            )
-            # Going on past a held entry would take the head of its chain.
-            coldest = itertools.takewhile(
-                lambda slot: slot.id not in held,
-                tables.coldest(db, use.stamp, page=len(entries) + 4),
-            )
-            victims: list[Slot] = []
-            for entry in itertools.takewhile(lambda e: space.could_hold(e.size), entries):
-                while (place := space.take(entry.size)) is None:
-                    if (victim := next(coldest, None)) is None:
-                        break
-                    if not use.builds_on(victim.entry, entry):
-                        space.give(victim)
-                        victims.append(victim)
-                if place is None:
-                    break
-                slots.append(Slot(next(self._ids), place, entry))
-            tables.delete(db, victims)
-            tables.insert(db, slots, use.stamp, self._owner.name)
+            terms = self._ranking.terms(db, use)
+            admission = Admission(db, space, use, terms)
+            placed = admission.place(entries, self._write_limit)
+            slots = [Slot(next(self._ids), place, entry) for place, entry in placed]
+            tables.insert(db, slots, use.stamp, terms.until, self._owner.name)
             if use.hold_until:
                 ids = [slot.id for slot in slots]
                 db.run("INSERT INTO holds SELECT value, ? FROM json_each(?)", use.hold_until, ids)
-        return slots, victims
+        return slots, admission
 
     def let_go(self, ids: list[int]) -> None:
         with self._database.writing() as db:
@@ -199,11 +190,33 @@ class Index:
                 self._free(f"entries WHERE owner IN {EACH}", names)
         return bool(names)
 
+    def expire(self) -> list[Slot]:
+        """Frees some of the entries whose time to live is over."""
+        with self._database.writing() as db:  # only stores that need this index pay for it
+            db.run("CREATE INDEX IF NOT EXISTS oldest ON entries (stamp) WHERE pinned = 0")
+        return self._free(
+            "(SELECT * FROM entries INDEXED BY oldest WHERE pinned = 0 AND stamp < ? "
+            f"AND owner IS NULL LIMIT {MOST_VICTIMS})",
+            self._expired_before,
+        )
+
+    def note_read(self, ids: list[int]) -> list[Slot]:
+        """Returns those that had not been read since they were written."""
+        with self._database.writing() as db:
+            first = tables.select(db, f"entries WHERE id IN {EACH} AND unread", ids)
+            db.run(f"UPDATE entries SET unread = 0 WHERE id IN {EACH} AND unread", ids)
+        return first
+
+    def repin(self, pins: Pins) -> None:
+        with self._database.writing() as db:  # read under the lock, or one of two pins is lost
+            tables.repin(db, list(pins.blocks(db.run("SELECT json(budget) FROM tier"))))
+
     def trim(self, exceeded: Callable[[Any], bool]) -> bool:
         """Evicts some entries if the space is `exceeded`, and says whether it evicted any."""
         with self._accounting() as (db, space):
             victims = []
-            coldest = tables.coldest(db, new_stamp(), page=64)
+            both = (tables.coldest(db, 0, page=64, pinned=pinned) for pinned in (False, True))
+            coldest = (slot for ranked in both for _, slot in ranked)
             while exceeded(space) and (victim := next(coldest, None)):
                 space.give(victim)
                 victims.append(victim)
@@ -223,7 +236,7 @@ class Index:
             new = [slot for slot in slots if slot.id not in known]
             for slot in new:
                 charge(space, slot)
-            tables.insert(db, new, stamp, None)
+            tables.insert(db, new, stamp, Terms().until, None)
             tables.publish(db, new)
             db.run("UPDATE tier SET complete = complete OR ?", not slots)
 
@@ -241,12 +254,17 @@ class Index:
             self._owner.abandon()
             self._database.disconnect()
 
-    def _free(self, source: str, value: object) -> None:
+    @property
+    def _expired_before(self) -> int:
+        return max(new_stamp() - int(self._ttl * 1e9), 0) if self._ttl else 0
+
+    def _free(self, source: str, value: object) -> list[Slot]:
         with self._accounting() as (db, space):
             slots = tables.select(db, source, value)
             for slot in slots:
                 space.give(slot)
             tables.delete(db, slots)
+        return slots
 
     @contextmanager
     def _accounting(self) -> Iterator[tuple[Session, Space]]:

@@ -2,6 +2,7 @@
 
 import json
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from kvkeep.arrays import Keys, as_keys
 from kvkeep.metrics.events import Miss, Prefill, Reason
 from kvkeep.metrics.recorder import RECENT_LOSSES, RECENT_REQUESTS, Batch, Subject
 from kvkeep.metrics.series import UNNAMED, Counter
+from kvkeep.policy.pace import Bypass
 from kvkeep.tiers.database import Session, json_fields
 from kvkeep.tiers.folder import Folder
 from kvkeep.tiers.healing import HealingDatabase
@@ -18,6 +20,7 @@ _SCHEMA = """
     CREATE TABLE counters (name TEXT, labels TEXT, value REAL, PRIMARY KEY (name, labels));
     CREATE TABLE models (namespace TEXT UNIQUE, model TEXT);
     CREATE TABLE requests (request TEXT);
+    CREATE TABLE bypasses (model TEXT, tier TEXT, strikes, until, PRIMARY KEY (model, tier));
     CREATE TABLE losses (block INTEGER UNIQUE, reason TEXT)
 """
 
@@ -46,21 +49,22 @@ class Journal:
     def write(self, batch: Batch) -> None:
         with self._database.writing() as db:
             models = [(ns.hex(), json.dumps(model)) for ns, model in batch.models.items()]
-            _append(
-                db, "models", _MOST_MODELS, [*(self._introduced if self._fresh else ()), *models]
-            )
-            _append(db, "requests", RECENT_REQUESTS, [[_dump(*row)] for row in batch.requests])
+            db.append("models", _MOST_MODELS, [*(self._introduced if self._fresh else ()), *models])
+            db.append("requests", RECENT_REQUESTS, [[_dump(*row)] for row in batch.requests])
             losses = [(int(as_keys(key)[0, 0]), reason) for key, reason in batch.losses]
-            _append(db, "losses", RECENT_LOSSES, losses)
+            db.append("losses", RECENT_LOSSES, losses)
             _add_counts(db, batch)
         self._introduced += models
         self._fresh = False
 
-    def counters(self) -> dict[Counter, dict[tuple[str, ...], float]]:
+    def counters(
+        self, wanted: Iterable[Counter] = Counter
+    ) -> dict[Counter, dict[tuple[str, ...], float]]:
         counters: dict[Counter, dict[tuple[str, ...], float]] = {}
-        for name, labels, value in self._rows("name, json(labels), value", "counters"):
-            if name in Counter.__members__:  # a later release may count more
-                counters.setdefault(Counter[name], {})[tuple(labels)] = value
+        source = "counters WHERE name IN (SELECT value FROM json_each(?))"
+        names = [counter.name for counter in wanted]  # a later release may count more
+        for name, labels, value in self._rows("name, json(labels), value", source, names):
+            counters.setdefault(Counter[name], {})[tuple(labels)] = value
         return counters
 
     def models(self, most: int = _MOST_MODELS) -> dict[bytes, Known]:
@@ -79,6 +83,15 @@ class Journal:
             at: Reason(why) for at, why in self._rows("key, reason", source, keys[:, 0].tolist())
         }
 
+    def bypasses(self) -> dict[tuple[str, str], Bypass]:
+        """By model and tier."""
+        rows = self._rows("json(model), tier, strikes, until", "bypasses")
+        return {(model, tier): Bypass(*bypass) for model, tier, *bypass in rows}
+
+    def set_bypass(self, model: str, tier: str, bypass: Bypass) -> None:
+        with self._database.writing() as db:
+            db.run("REPLACE INTO bypasses VALUES (?, ?, ?, ?)", json.dumps(model), tier, *bypass)
+
     def close(self) -> None:
         self._database.disconnect()
 
@@ -95,12 +108,6 @@ class Journal:
 
 def _latest(table: str, most: int) -> str:
     return f"(SELECT * FROM {table} ORDER BY rowid DESC LIMIT {most:d})"
-
-
-def _append(db: Session, table: str, most: int, rows: list[Any]) -> None:
-    if rows:
-        db.run(f"REPLACE INTO {table} SELECT {json_fields(len(rows[0]))} FROM json_each(?)", rows)
-        db.run(f"DELETE FROM {table} WHERE rowid <= (SELECT max(rowid) FROM {table}) - ?", most)
 
 
 def _add_counts(db: Session, batch: Batch) -> None:

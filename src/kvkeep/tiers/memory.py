@@ -15,7 +15,9 @@ from kvkeep.settings import format_size
 from kvkeep.tiers import arena
 from kvkeep.tiers.database import Database, create_database
 from kvkeep.tiers.entry import PAGE, Slot
+from kvkeep.tiers.folder import Folder
 from kvkeep.tiers.index import Index
+from kvkeep.tiers.pins import Pins
 from kvkeep.tiers.region import CHUNK, Pin, Region
 from kvkeep.tiers.space import Holes
 from kvkeep.tiers.tables import schema
@@ -34,7 +36,13 @@ class MemoryTier(Tier):
     name = "memory"
 
     def __init__(
-        self, store: Path, budget: int | None, faults: Faults, *, visiting: bool = False
+        self,
+        store: Path,
+        budget: int | None,
+        faults: Faults,
+        *,
+        ttl: float | None = None,
+        visiting: bool = False,
     ) -> None:
         """A visitor joins the tier only if another process has it open."""
         super().__init__(faults)
@@ -43,7 +51,7 @@ class MemoryTier(Tier):
         self._prepared = 0
         if budget != 0:
             with faults.tolerated("running without the memory tier"):
-                self._join(store, budget, visiting)
+                self._join(store, budget, ttl, visiting)
 
     def data(self, slot: Slot) -> Bytes:
         """The slot's bytes. Raises OSError, and shrinks the tier, if they cannot be backed."""
@@ -80,7 +88,7 @@ class MemoryTier(Tier):
             with self._faults.tolerated("cannot remove the memory tier"):
                 arena.remove_if_unused(self._arena)
 
-    def _join(self, store: Path, asked: int | None, visiting: bool) -> None:
+    def _join(self, store: Path, asked: int | None, ttl: float | None, visiting: bool) -> None:
         self._arena = arena.arena_of(store)
         with arena.joining(self._arena) as instance:
             data, index = instance / "data", instance / "index.db"
@@ -93,8 +101,10 @@ class MemoryTier(Tier):
                 create_database(index, schema(size))
             size = data.stat().st_size - Region.file_size(0)
             self._region = Region(size, os.open(data, os.O_RDWR))
-            self._index = Index(Database(index), instance / "owners", Holes)
+            self._index = Index(Database(index), instance / "owners", Holes, ttl)
         self.budget = size
+        if first:
+            self.repin(Pins(Folder(store)))
         if asked and not first and asked // PAGE * PAGE != size:
             log.warning(
                 "kvkeep: the memory tier keeps the %s that another process opened it with",

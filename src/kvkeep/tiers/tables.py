@@ -2,24 +2,30 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kvkeep.arrays import KEY_BYTES, as_keys
 from kvkeep.tiers.database import Session, json_fields
 from kvkeep.tiers.entry import Entry, Hit, Slot
 
 # `blocks.id` is the first half of a key. `locate` compares the whole key with the entry's label,
-# which starts with the namespace and the tenant.
+# which starts with the namespace and the tenant. `earlier` is the lease that an entry had before
+# the request that last used it, and `ahead` how far the tier's clock is ahead of the policy's.
 _SCHEMA = """
-    CREATE TABLE tier (budget INTEGER, named INTEGER, space TEXT, complete INTEGER);
+    CREATE TABLE tier (
+        budget INTEGER, named INTEGER, space TEXT, complete INTEGER, tick INTEGER, ahead INTEGER,
+        wear TEXT
+    );
     CREATE TABLE entries (
         id INTEGER PRIMARY KEY, place INTEGER, size INTEGER, depth INTEGER, parent INTEGER,
-        stamp INTEGER, owner TEXT, label BLOB
+        until INTEGER, stamp INTEGER, earlier INTEGER, pinned INTEGER, unread INTEGER,
+        owner TEXT, label BLOB
     );
-    CREATE INDEX coldest ON entries (stamp, depth DESC) WHERE owner IS NULL;
+    CREATE INDEX coldest ON entries (pinned, until, stamp, depth DESC) WHERE owner IS NULL;
     CREATE INDEX reserved ON entries (owner) WHERE owner IS NOT NULL;
     CREATE INDEX children ON entries (parent);
     CREATE TABLE blocks (id INTEGER PRIMARY KEY, entry INTEGER);
+    CREATE TABLE pinned (block INTEGER PRIMARY KEY);
     CREATE TABLE holds (entry INTEGER PRIMARY KEY, until INTEGER);
     CREATE TABLE usage (namespace BLOB PRIMARY KEY, entries INTEGER, bytes INTEGER) WITHOUT ROWID;
     CREATE TRIGGER added AFTER INSERT ON entries BEGIN
@@ -32,47 +38,58 @@ _SCHEMA = """
         DELETE FROM usage WHERE namespace = substr(old.label, 1, 16) AND entries = 0;
     END;
 """
-_SLOTS = "SELECT json_group_array(json_array(id, place, hex(label))) FROM"
+_SLOT = "id, place, hex(label)"
 EACH = "(SELECT value FROM json_each(?))"
+_PIN = (
+    "UPDATE entries SET pinned = 1 WHERE id IN "
+    "(SELECT entry FROM pinned CROSS JOIN blocks ON blocks.id = block"
+)
 MOST_VICTIMS = 4096  # a transaction, so that the lock is never held for long
 
 
 def schema(budget: int) -> str:
-    return f"{_SCHEMA} INSERT INTO tier VALUES ({budget:d}, 0, 'null', 0)"
+    return f"{_SCHEMA} INSERT INTO tier VALUES ({budget:d}, 0, 'null', 0, 0, 0, '[]')"
 
 
 def select(db: Session, source: str, *values: object) -> list[Slot]:
-    rows = db.run(f"{_SLOTS} {source}", *values)
-    return [Slot(id_, place, Entry.from_label(bytes.fromhex(label))) for id_, place, label in rows]
+    rows = db.run(f"SELECT json_group_array(json_array({_SLOT})) FROM {source}", *values)
+    return [_slot(*row) for row in rows]
 
 
 def surviving(db: Session, ids: list[int]) -> set[int]:
     return set(db.run(f"SELECT json_group_array(id) FROM entries WHERE id IN {EACH}", ids))
 
 
-def coldest(db: Session, stamp: int, page: int) -> Iterator[Slot]:
-    """Published entries outside the chain that was given `stamp`, in the order of eviction."""
-    source = (
-        "(SELECT * FROM entries WHERE owner IS NULL AND stamp != ? "
-        "ORDER BY stamp, depth DESC LIMIT ? OFFSET ?)"
+def coldest(
+    db: Session, stamp: int, page: int, *, pinned: bool = False
+) -> Iterator[tuple[int, Slot]]:
+    """Published entries outside the use of `stamp`, in the order of eviction, with their leases."""
+    sql = (
+        f"SELECT json_group_array(json_array(until, {_SLOT})) FROM "
+        "(SELECT * FROM entries WHERE owner IS NULL AND pinned = ? AND stamp != ? "
+        "ORDER BY until, stamp, depth DESC LIMIT ? OFFSET ?)"
     )
     offset = 0
-    while slots := select(db, source, stamp, min(page, MOST_VICTIMS - offset), offset):
-        yield from slots
-        offset += len(slots)
+    while rows := db.run(sql, pinned, stamp, min(page, MOST_VICTIMS - offset), offset):
+        yield from ((until, _slot(*row)) for until, *row in rows)
+        offset += len(rows)
         page *= 2
 
 
-def insert(db: Session, slots: Sequence[Slot], stamp: int, owner: str | None) -> None:
+def insert(
+    db: Session, slots: Sequence[Slot], stamp: int, until: Callable[[int], int], owner: str | None
+) -> None:
+    """`until` gives the end of the lease at a depth."""
     labels, rows = bytearray(), []
     for id_, place, entry in slots:
         label = entry.label()
         (parent,) = _block_ids(entry.parent)
-        rows.append((id_, place, entry.size, entry.depth, parent, len(labels) + 1, len(label)))
+        fields = (id_, place, entry.size, entry.depth, parent, until(entry.depth))
+        rows.append((*fields, len(labels) + 1, len(label)))
         labels += label
     db.run(
-        f"INSERT INTO entries SELECT {json_fields(5)}, ?, ?, "
-        "substr(?, json_extract(value, '$[5]'), json_extract(value, '$[6]')) FROM json_each(?)",
+        f"INSERT INTO entries SELECT {json_fields(6)}, ?1, 0, 0, ?2 IS NOT NULL, ?2, "
+        "substr(?3, json_extract(value, '$[6]'), json_extract(value, '$[7]')) FROM json_each(?4)",
         stamp,
         owner,
         labels,
@@ -89,14 +106,37 @@ def publish(db: Session, slots: Sequence[Slot]) -> None:
         "CROSS JOIN entries ON entries.id = slot.key + 0 CROSS JOIN json_each(slot.value) AS block",
         json.dumps({slot.id: _block_ids(slot.entry.keys) for slot in slots}),
     )
+    if db.run("SELECT json(EXISTS (SELECT 1 FROM pinned))"):
+        db.run(f"{_PIN} WHERE block IN {EACH})", _blocks_of(slots))
 
 
 def delete(db: Session, slots: Sequence[Slot]) -> None:
     if slots:
         ids = [slot.id for slot in slots]
-        blocks = _block_ids(b"".join(slot.entry.keys for slot in slots))
+        blocks = _blocks_of(slots)
         db.run(f"DELETE FROM blocks WHERE id IN {EACH} AND +entry IN {EACH}", blocks, ids)
         db.run(f"DELETE FROM entries WHERE id IN {EACH}", ids)
+
+
+def pinned_among(db: Session, entries: Sequence[Entry]) -> set[int]:
+    """The positions of the entries that start within a pinned prefix."""
+    sql = "SELECT json_group_array(key) FROM json_each(?) CROSS JOIN pinned ON block = value"
+    return set(db.run(sql, _block_ids(b"".join(entry.key() for entry in entries))))
+
+
+def repin(db: Session, blocks: list[int]) -> None:
+    db.run("DELETE FROM pinned")
+    db.run("INSERT INTO pinned SELECT value FROM json_each(?)", blocks)
+    db.run("UPDATE entries SET pinned = 0 WHERE pinned = 1 AND owner IS NULL")
+    db.run(f"{_PIN})")
+
+
+def _slot(id_: int, place: int, label: str) -> Slot:
+    return Slot(id_, place, Entry.from_label(bytes.fromhex(label)))
+
+
+def _blocks_of(slots: Sequence[Slot]) -> list[int]:
+    return _block_ids(b"".join(slot.entry.keys for slot in slots))
 
 
 def _block_ids(keys: bytes) -> list[int]:

@@ -10,8 +10,10 @@ from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
 from kvkeep.settings import format_size
-from kvkeep.tiers.entry import Entry, Hit, Selection, Slot, Use
+from kvkeep.tiers.entry import Entry, Hit, Selection, Slot
 from kvkeep.tiers.index import Index
+from kvkeep.tiers.pins import Pins
+from kvkeep.tiers.use import Use
 
 
 class Tier:
@@ -46,10 +48,10 @@ class Tier:
                 return self._index.surviving(ids, settled=settled)
         return set()
 
-    def touch(self, keys: Keys, stamp: int) -> None:
-        if self._index and len(keys):
+    def touch(self, use: Use) -> None:
+        if self._index and len(use.chain):
             with self._tolerating():
-                self._index.touch(keys, stamp)
+                self._index.touch(use)
 
     def reserve(self, entries: Sequence[Entry], use: Use) -> list[Slot] | None:
         """Slots for as many of the leading entries as fit; None after a fault."""
@@ -60,10 +62,12 @@ class Tier:
             self._faults.report(f"an entry is larger than the {self.name} tier; enlarge it", sizes)
         self.release([])
         with self._tolerating():
-            slots, evicted = self._index.reserve(entries, use)
-            for slot in evicted:
+            slots, admission = self._index.reserve(entries, use)
+            for slot in admission.evicted:
                 self._metrics.count(Counter.EVICTIONS, 1, slot.entry.namespace, self.name)
-            self._metrics.lose((slot.entry.key() for slot in evicted), Reason.EVICTED)
+            self._metrics.lose((slot.entry.key() for slot in admission.evicted), Reason.EVICTED)
+            if admission.over_limit:
+                self._metrics.lose([admission.over_limit.key()], Reason.WRITE_LIMIT)
             return slots
         return None
 
@@ -98,13 +102,26 @@ class Tier:
             with self._tolerating():
                 self._index.forget(slot, blocks)
 
+    def expire(self) -> bool:
+        """Frees some entries whose time to live is over, and says whether it found any."""
+        if index := self._index:
+            with self._tolerating():
+                expired = index.expire()
+                self._metrics.lose((slot.entry.key() for slot in expired), Reason.EXPIRED)
+                return bool(expired)
+        return False
+
     def is_continued(self, key: Keys) -> bool:
         if self._index:
             with self._tolerating():
                 return self._index.is_continued(key)
         return False
 
-    # The next three serve people rather than requests, so they raise OSError.
+    # The next four serve people rather than requests, so they raise OSError.
+
+    def repin(self, pins: Pins) -> None:
+        if self._index:
+            self._index.repin(pins)
 
     def usage(self) -> list[tuple[bytes, int, int]]:
         return self._index.usage() if self._index else []

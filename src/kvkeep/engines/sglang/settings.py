@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from sglang.srt import runtime_context as context
 from sglang.srt.environ import envs
 
 from kvkeep import machine
@@ -24,10 +25,26 @@ def open_store(extra: Mapping[str, Any]) -> Store:
     memory = Settings.resolve(memory=extra.get("memory")).memory
     if memory is None:
         memory = min(_LARGEST_DEFAULT_MEMORY, int(machine.memory_bytes() * _DEFAULT_MEMORY_SHARE))
-    disk = extra.get("disk", _max_size(extra))
-    store = Store(folder or None, memory, disk, extra.get("remote"), extra.get("key"))
+    store = Store(
+        folder or None,
+        memory,
+        extra.get("disk", _max_size(extra)),
+        extra.get("remote"),
+        extra.get("key"),
+        policy=extra.get("policy"),
+        write_limit=extra.get("write_limit"),
+        ttl=extra.get("ttl"),
+        wait=extra.get("wait", _decodes_only() or None),
+    )
     store.prepare(_LARGEST_DEFAULT_MEMORY)  # first touch would halve the speed of early requests
     return store
+
+
+def _decodes_only() -> bool:
+    try:
+        return bool(context.get_server_args().disaggregation_mode == "decode")
+    except ValueError:  # outside a server
+        return False
 
 
 def _max_size(extra: Mapping[str, Any]) -> str | None:

@@ -9,10 +9,13 @@ from weakref import WeakSet
 from torch import nn
 from transformers import GenerationMixin
 
+from kvkeep.cache.cache import Cache
 from kvkeep.engines.transformers.arguments import Arguments
 from kvkeep.engines.transformers.call import Call
 from kvkeep.engines.transformers.keeper import Keeper
+from kvkeep.engines.transformers.prompts import BLOCK_TOKENS
 from kvkeep.engines.transformers.reuse import Reuse, UncacheableError
+from kvkeep.identity.chain import Chain, Tokens
 from kvkeep.settings import Settings
 from kvkeep.store import Store
 
@@ -69,6 +72,18 @@ class Attachment:
         self._attached = not self.store.settings.disable
         self._generate = model.generate = _Generate(self, model.generate)
 
+    def lookup(self, tokens: Tokens) -> int:
+        """The leading tokens of one prompt that are stored for the model as it is now."""
+        return self._kept().lookup(Chain.from_tokens(tokens, BLOCK_TOKENS))
+
+    def pin(self, tokens: Tokens) -> int:
+        """Keeps a prefix, now or once it is computed. Returns its tokens that are stored."""
+        return self._kept().pin(Chain.from_tokens(tokens, BLOCK_TOKENS))
+
+    def unpin(self, tokens: Tokens) -> bool:
+        """Says whether exactly this prefix was pinned."""
+        return self._kept().unpin(Chain.from_tokens(tokens, BLOCK_TOKENS))
+
     def detach(self) -> None:
         """Gives the model its own `generate` back, once pending saves have read their KV."""
         self._attached = False
@@ -85,6 +100,13 @@ class Attachment:
 
     def __exit__(self, *_: object) -> None:
         self.detach()
+
+    def _kept(self) -> Cache:
+        self._keeper.await_saves()
+        try:
+            return self._keeper.bind().kept
+        except UncacheableError as reason:
+            raise ValueError(f"this model is not cached: {reason}") from None
 
     def _call(
         self, generate: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

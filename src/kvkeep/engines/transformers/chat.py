@@ -24,7 +24,7 @@ from kvkeep.store import Store
 _LOOKUP_TOKENS = 10  # proposed a step, as Transformers' prompt lookup does by default
 
 
-class ChatError(Exception):
+class ChatError(ValueError):
     """A mistake of the user's, in one line."""
 
 

@@ -1,0 +1,128 @@
+"""When each kind of stretch comes back, as learned from the requests so far.
+
+Time is counted in requests, so that an idle night or a restart ages nothing.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvkeep.policy.visit import KINDS
+
+Floats = NDArray[np.float64]
+
+ROUND = 32
+"""Requests between two lessons."""
+AGES = np.unique(np.round(2 ** np.arange(0, 15.1, 1 / 3)).astype(np.int64))
+"""The upper ends of the age bins."""
+WIDTHS = np.diff(AGES, prepend=0)
+
+_SHAPE = (math.prod(KINDS), len(AGES))
+_FADE = 0.5 ** (ROUND / np.maximum(8192, 4 * AGES))  # old ages take longer to observe
+# Surprise beyond the usual says that the traffic has changed, and the past then fades faster.
+_USUAL, _SHOCK = 20.0, 100.0
+_TRAFFIC_FADE = 0.5 ** (ROUND / 512)
+# Ever narrower families: the axes that each sums over (role, uses, size, age), and the returns that
+# it takes to depart from the family before.
+_FAMILIES = (((1, 2), 0.25), ((2, 3), 4), ((1, 3), 4), ((2,), 64), ((3,), 32), ((), 64))
+
+
+class Event(NamedTuple):
+    """A stretch was left behind, at age 0, or some `share` of it came back at a later age."""
+
+    kind: int
+    age: int
+    share: float
+    size: int = 0
+
+
+def _ageing() -> tuple[Floats, Floats]:
+    """Over a round: where the stretches of each bin get to, and which bins they pass through."""
+    leaving = np.diag(1 / WIDTHS)
+    step = np.eye(len(AGES)) - leaving + np.eye(len(AGES), k=1) / WIDTHS[:, None]
+    powers = [np.linalg.matrix_power(step, n) for n in range(ROUND + 1)]
+    return np.stack(powers[1:]), np.cumsum(powers[:-1], axis=0) @ leaving
+
+
+_MOVED, _PASSED = _ageing()
+_product = partial(np.einsum, "ka,a...->k...")  # `@` would wake BLAS's threads beside an engine
+
+
+def _surprise(returned: Floats, expected: Floats) -> float:
+    """The Poisson deviance of a round's returns, by role and rough age."""
+    bins = range(0, len(AGES), 6)
+    seen, due = (
+        np.add.reduceat(np.maximum(table, 0).reshape(KINDS[0], -1, len(AGES)).sum(1), bins, 1) + 0.5
+        for table in (returned, expected)
+    )
+    return float(2 * (seen * np.log(seen / due) - seen + due).sum())
+
+
+class Forecast:
+    """Never changes. Every stretch counts once whatever its length, as its blocks share a fate."""
+
+    def __init__(self, state: bytes | None = None) -> None:
+        """Raises ValueError for a state that is damaged."""
+        size = 3 * math.prod(_SHAPE) + _SHAPE[0] + 1
+        self._state = np.zeros(size) if state is None else np.frombuffer(state, "<f8")
+        if len(self._state) != size or not (abs(self._state) < 1e30).all():
+            raise ValueError("the forecast is damaged")
+        tables, self._bytes, self._ticks = np.split(self._state, [3 * math.prod(_SHAPE), size - 1])
+        self._ageing, self._watched, self._returned = tables.reshape(3, *_SHAPE)
+
+    @property
+    def state(self) -> bytes:
+        return self._state.tobytes()
+
+    def after(self, events: Sequence[Event]) -> "Forecast":
+        """The forecast one round later."""
+        kinds, ages, shares, sizes = np.array(events, float).reshape(-1, 4).T
+        kinds, bins = kinds.astype(int) % _SHAPE[0], np.digitize(ages, AGES, right=True)
+        left = np.bincount(kinds, shares * (ages == 0), _SHAPE[0])
+        returned = np.zeros(_SHAPE)
+        back = (ages > 0) & (bins < len(AGES))
+        np.add.at(returned, (kinds[back], bins[back]), shares[back])
+        # The round's stretches are taken to have come evenly.
+        ageing = _product(self._ageing, _MOVED[-1]) + np.outer(left, _MOVED[:, 0].mean(0))
+        passed = _product(self._ageing, _PASSED[-1]) + np.outer(left, _PASSED[:, 0].mean(0))
+        expected = passed * np.diff(self.returns, prepend=0)
+        fade = _FADE * math.exp(-max(_surprise(returned, expected) - _USUAL, 0) / _SHOCK)
+        parts = (
+            ageing,
+            self._watched * fade + passed,
+            self._returned * fade + returned,
+            self._bytes * _TRAFFIC_FADE + np.bincount(kinds, sizes, _SHAPE[0]),
+            self._ticks * _TRAFFIC_FADE + ROUND,
+        )
+        return Forecast(b"".join(part.tobytes() for part in parts))
+
+    @cached_property
+    def traffic(self) -> Floats:
+        """By kind, the bytes left behind a request."""
+        traffic: Floats = np.maximum(self._bytes, 0) / max(self._ticks[0], 1)
+        return traffic
+
+    @cached_property
+    def returns(self) -> Floats:
+        """By kind and age, the share that has come back by then."""
+        returned = np.maximum(self._returned, 0).reshape(*KINDS, -1)
+        watched = np.maximum(self._watched.reshape(*KINDS, -1), returned)
+        # Nothing is expected at ages that few stretches have reached.
+        rate = (watched.sum((0, 1, 2)) > ROUND) * 0.5 / len(AGES)
+        for axes, doubt in _FAMILIES:
+            expected = (watched * rate).sum(axes, keepdims=True)
+            rate = rate * (returned.sum(axes, keepdims=True) + doubt) / (expected + doubt)
+        returns: Floats = np.minimum(rate.reshape(_SHAPE).cumsum(-1), 1)
+        return returns
+
+    @cached_property
+    def standing(self) -> Floats:
+        """By kind, the share of all traffic that is likelier to come back."""
+        chance = self.returns[:, -1]
+        likelier = _product(chance[:, None] < chance, self.traffic)
+        standing: Floats = likelier / max(self.traffic.sum(), 1)
+        return standing

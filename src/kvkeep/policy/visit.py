@@ -1,0 +1,110 @@
+"""One request's way along a chain: which earlier requests it meets, and what kind it is.
+
+A request leaves marks on a few of its blocks. They outlive the blocks, so a later request that
+passes them shows that a prefix came back, whether or not any tier still held it.
+"""
+
+import itertools
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+SHARED, CONTINUED, NEW = range(3)
+"""A stretch's role: other requests branch off it, this one carries it on, or nobody has seen it."""
+
+_USES = (0, 1, 2, 3, 3, 4, 4, 4, 4, 5, 5, 5, 5, 5, 5, 5, 6)  # graded ever more coarsely
+_SIZES = 13  # of the unseen tail, in powers of two
+_SMALLEST_SIZE = 16  # tokens
+KINDS = (3, _USES[-1] + 1, _SIZES)
+"""The policy tells stretches apart by role, earlier uses and the size of the request's tail."""
+
+_GOLDEN = 0x9E3779B97F4A7C15  # spreads even consecutive keys evenly
+_WHOLE = 0.75  # of an earlier request's own part, which a continuation repeats at least
+
+
+class Mark(NamedTuple):
+    tick: int
+    """The request that last passed, by the policy's clock."""
+    kind: int
+    uses: int
+    share: float
+    """How much of its stretch lies between the mark before and this one."""
+    near_end: bool
+    """Whether a request that comes this far continues that request."""
+
+
+class Stretch(NamedTuple):
+    """Consecutive blocks with the same past, and so the same prospects."""
+
+    start: int
+    stop: int
+    kind: int
+    uses: int
+
+
+@dataclass(eq=False)
+class Visit:
+    """An engine may report a request in several steps, each of which makes its visit longer."""
+
+    block_tokens: int
+    block_bytes: int
+    namespace: int = 0
+    """Keys XOR this are the same on every shard of a model."""
+    keys: "array[int]" = field(default_factory=partial(array, "q"))
+    met: list[tuple[int, Mark]] = field(default_factory=list)
+    """Earlier requests' marks, each with the number of blocks up to it."""
+    stretches: list[Stretch] = field(default_factory=list)
+
+    def divide(self) -> list[Stretch]:
+        """A stretch for each earlier request that was the last on a part, then the unseen tail."""
+        seen = self.met[-1][0] if self.met else 0
+        unseen = (len(self.keys) - seen) * self.block_tokens
+        size = min((unseen // _SMALLEST_SIZE).bit_length(), _SIZES - 1)
+        stretches, start, turns = [], 0, 0
+        for _, group in itertools.groupby(self.met, lambda met: met[1].tick):
+            marks = list(group)
+            stop, last = marks[-1]
+            uses = 1 + next(mark.uses for at, mark in marks if 2 * at >= start + stop)
+            if stop == seen and last.near_end:
+                turns = uses
+                stretches.append(Stretch(start, stop, _kind(CONTINUED, uses, size), uses))
+            else:
+                stretches.append(Stretch(start, stop, _kind(SHARED, uses, 0), uses))
+            start = stop
+        if seen < len(self.keys):
+            stretches.append(Stretch(seen, len(self.keys), _kind(NEW, turns, size), turns))
+        return stretches
+
+    def lot(self, block: int) -> float:
+        """From 0 to 1. Shards draw alike, since a hit needs them all."""
+        return (self.keys[block] ^ self.namespace) * _GOLDEN % 2**64 / 2**64
+
+    def marks(self, stretches: Sequence[Stretch], tick: int) -> dict[int, Mark]:
+        """By key, the marks to leave on some of the visit's stretches."""
+        own = next((s.start for s in self.stretches if role_of(s.kind) != SHARED), math.inf)
+        near_end = (1 - _WHOLE) * own + _WHOLE * len(self.keys)
+        marks = {}
+        for start, stop, kind, uses in stretches:
+            for before, at in itertools.pairwise(_milestones(stop - start)):
+                share = (at - before) / (stop - start)
+                marks[self.keys[start + at - 1]] = Mark(
+                    tick, kind, uses, share, start + at >= near_end
+                )
+        return marks
+
+
+def role_of(kind: int) -> int:
+    return kind // (KINDS[1] * KINDS[2])
+
+
+def _kind(role: int, uses: int, size: int) -> int:
+    return (role * KINDS[1] + _USES[min(uses, len(_USES) - 1)]) * KINDS[2] + size
+
+
+def _milestones(blocks: int) -> Sequence[int]:
+    """Dense towards both ends: prompts part just after a shared head, or just before their end."""
+    steps = [0, *(1 << power for power in range((blocks // 2).bit_length()))]
+    return sorted({*steps, *(blocks - step for step in steps)})

@@ -1,0 +1,1 @@
+"""Replays request logs through the eviction policy, with no engine and no bytes."""

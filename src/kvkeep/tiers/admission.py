@@ -1,0 +1,75 @@
+"""Makes room in a tier for one use's entries, as far as they deserve it."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import astuple
+
+from kvkeep.policy.wear import Allowance
+from kvkeep.tiers import tables
+from kvkeep.tiers.database import Session
+from kvkeep.tiers.entry import Entry, Slot
+from kvkeep.tiers.ranking import Terms, catch_up
+from kvkeep.tiers.space import Space
+from kvkeep.tiers.use import Use, new_stamp
+
+
+def allowance_in(db: Session) -> Allowance:
+    allowance = Allowance(*db.run("SELECT wear FROM tier"))
+    allowance.advance(time.time())
+    return allowance
+
+
+class Admission:
+    """Lives for one transaction."""
+
+    def __init__(self, db: Session, space: Space, use: Use, terms: Terms) -> None:
+        self._db, self._space, self._use, self._terms = db, space, use, terms
+        self.evicted: list[Slot] = []
+        self.over_limit: Entry | None = None
+        """The entry from which on the daily write limit kept the chain out."""
+        self._last_lease = 0
+
+    def place(self, entries: Sequence[Entry], write_limit: int | None) -> list[tuple[int, Entry]]:
+        """Places for the leading `entries`. A tier that does not wear has no `write_limit`."""
+        db, use, placed = self._db, self._use, []
+        allowance = Allowance() if write_limit is None else allowance_in(db)
+        allowance.limit = write_limit or 0
+        pinned = tables.pinned_among(db, entries)
+        db.run("DELETE FROM holds WHERE until < ?", new_stamp())
+        held = set() if use.insists else set(db.run("SELECT json_group_array(entry) FROM holds"))
+        # Going on past a held entry would take the head of its chain.
+        self._coldest = itertools.takewhile(
+            lambda ranked: ranked[1].id not in held,
+            tables.coldest(db, use.stamp, page=len(entries) + 4),
+        )
+        for number, entry in enumerate(entries):
+            if not self._space.could_hold(entry.size):
+                break
+            limited = allowance.limit and number not in pinned
+            if limited and not allowance.admits(entry.size, use.outlook.standing(entry.depth)):
+                self.over_limit = entry
+                break
+            if (place := self._take(entry, forced=number in pinned)) is None:
+                break
+            allowance.spent += entry.size
+            self._terms.sure_bytes -= entry.size
+            placed.append((place, entry))
+        if write_limit is not None:
+            db.run("UPDATE tier SET wear = ?", list(astuple(allowance)))
+        if self._last_lease > self._terms.clock:
+            catch_up(db, self._last_lease)
+        tables.delete(db, self.evicted)
+        return placed
+
+    def _take(self, entry: Entry, *, forced: bool) -> int | None:
+        forced = forced or self._terms.sure_bytes > 0 or not self._use.outlook.is_leased
+        while (place := self._space.take(entry.size)) is None:
+            until, victim = next(self._coldest, (0, None))
+            if victim is None or not (forced or until <= self._terms.until(entry.depth)):
+                return None
+            if not self._use.builds_on(victim.entry, entry):
+                self._space.give(victim)
+                self.evicted.append(victim)
+                self._last_lease = until
+        return place

@@ -1,0 +1,35 @@
+"""One save or load of a chain, as eviction sees it."""
+
+import time
+from typing import NamedTuple
+
+from kvkeep.arrays import FAMILY_BYTES, Keys, as_keys
+from kvkeep.policy.outlook import Outlook
+from kvkeep.tiers.entry import Entry
+
+
+def new_stamp() -> int:
+    return time.time_ns()
+
+
+class Use(NamedTuple):
+    chain: Keys
+    stamp: int
+    """The time, in nanoseconds. No two uses have the same, except the parts of one chain."""
+    outlook: Outlook = Outlook()
+    revises: int = 0
+    """The stamp of the same request's step before, whose leases no longer count."""
+    hold_until: int = 0
+    """Until then, or `Index.let_go`, its entries are still on their way to a slower tier."""
+    insists: bool = False
+    """Whether it may evict entries that others hold, as it has nowhere else to go."""
+
+    def builds_on(self, other: Entry, entry: Entry) -> bool:
+        """Whether `entry` is useless without `other`, which any shard or replica may have saved."""
+        if (
+            other.depth > entry.depth
+            or other.namespace[:FAMILY_BYTES] != entry.namespace[:FAMILY_BYTES]
+        ):
+            return False
+        key = as_keys(other.key()) ^ as_keys(other.namespace) ^ as_keys(entry.namespace)
+        return bool((self.chain[:, 0] == key[0, 0]).any())
