@@ -56,7 +56,11 @@ def _in_memory(site):
 
 def _on_disk(site):
     folder = Folder(site.store)
-    sizes = {path: path.stat().st_size for path in folder.path.glob("*/*") if path.suffix}
+    sizes = {
+        path: path.stat().st_size
+        for path in folder.path.glob("*/*")
+        if path.suffix in (".kv", ".tmp")
+    }
     if stray := [path.name for path in sizes if path.suffix != ".kv" or len(path.parent.name) > 2]:
         yield f"drafts or spares remain: {stray}"
     if (size := sum(p.stat().st_size for p in folder.path.glob("*") if p.is_file())) > _BOOKKEEPING:

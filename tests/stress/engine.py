@@ -1,6 +1,7 @@
 """One thread's engine: it serves conversations, and checks every byte of its memory."""
 
 import random
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -60,6 +61,8 @@ class Engine:
         if chance() < 0.02:
             with self._timing("load"):
                 cache.prefetch(prompt.tokens(), prompt.salt).result()
+        if chance() < 0.02:
+            self._pin(prompt, newest)
         hit = self.load(prompt)
         if hit < LONGEST or chance() < 0.1:
             self.save(prompt, hit + self._random.randint(1, 3))
@@ -95,6 +98,13 @@ class Engine:
         cache = self._caches[prompt.model]
         held = cache._cache.held(cache._chain(prompt.tokens(), prompt.salt))
         return {tier: all(mask[-1] for mask in masks) for tier, masks in held.items()}
+
+    def _pin(self, prompt, newest):
+        """Pins come and go, and some are forgotten. Unlike requests, these calls may fail."""
+        old = Prompt(max(newest - self._random.randrange(4), 0))
+        with self._timing("pin"), suppress(OSError, ValueError):
+            self._caches[old.model].unpin(old.tokens(8), old.salt)
+            self._caches[prompt.model].pin(prompt.tokens(8), prompt.salt)
 
     def _is_right(self, prompt, table, hit):
         found = self._memory[:, table]

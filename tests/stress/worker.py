@@ -19,13 +19,20 @@ MEMORY, DISK = 2 << 20, 6 << 20
 STEADY, REOPENER = VETERANS = (0, 1)
 """Seats that are never killed. One keeps a single store open, and one opens many."""
 
-_SETTINGS = {2: {"memory": 0}, 3: {"remote": None}, 4: {"disk": 0}, 5: {"key": "stress" * 6}}
+_SETTINGS = {
+    2: {"memory": 0},
+    3: {"remote": None},
+    4: {"disk": 0},
+    5: {"key": "stress" * 6},
+    6: {"ttl": "5s"},
+}
 
 
 class Worker:
     def __init__(self, watch, folder, remote):
         self._watch, self._board, self._seat = watch, watch.board, watch.seat
         self._settings = {"dir": folder, "memory": MEMORY, "disk": DISK, "remote": remote}
+        self._settings["write_limit"] = 0  # a day's allowance for so small a disk lasts seconds
         self._settings |= _SETTINGS.get(self._seat, {})
 
     def run(self):
