@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 import kvkeep
-from tests.tiers.contract import TierContract
+from kvkeep.testing.contract import TierContract
 
 
 @pytest.fixture

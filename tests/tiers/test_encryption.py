@@ -2,9 +2,9 @@ import pytest
 
 import kvkeep
 from kvkeep.inspection import Inspection
+from kvkeep.testing.contract import KEY, OTHER_KEY, saved
 from kvkeep.tiers import files
 from tests.engine import Engine, entry_files, kv_of, prompt
-from tests.tiers.contract import KEY, OTHER_KEY, saved
 
 TOKENS = prompt(1, 5)
 

@@ -7,8 +7,9 @@ import pytest
 import kvkeep
 from benchmarks import servers
 from benchmarks.servers import Process, wait_for
+from kvkeep.testing import RemoteContract
+from kvkeep.testing.contract import saved
 from tests.engine import Engine, prompt
-from tests.tiers.contract import RemoteContract, saved
 from tests.tiers.remote.machines import link_of, warnings
 
 SECRET = "hunter2"

@@ -14,7 +14,7 @@ SECRET = "hunter2"
     ("url", "cause"),
     [
         ("127.0.0.1:6379", "write a URL such as"),
-        (f"http://:{SECRET}@127.0.0.1", "must begin with one of redis"),
+        (f"http://:{SECRET}@127.0.0.1", "must begin with one of az, file, gs, redis"),
         (f"redis://:{SECRET}@", "write it as redis://"),
         (f"redis://:{SECRET}@127.0.0.1/first", "write it as redis://"),
         (f"redis://:{SECRET}@127.0.0.1:port", "percent-encode"),

@@ -14,12 +14,13 @@ from kvkeep.layout.groups import Kind
 from kvkeep.layout.pages import Pages
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
+from kvkeep.testing import RemoteContract
+from kvkeep.testing.contract import counted, saved
 from kvkeep.tiers.remote import shared_folder
 from kvkeep.tiers.remote.backend import RefusedError
 from kvkeep.tiers.remote.shared_folder import SharedFolder
 from kvkeep.transfer.choice import mover_for
 from tests.engine import MODEL, Engine, entry_files, prompt
-from tests.tiers.contract import RemoteContract, counted, saved
 from tests.tiers.remote.machines import link_of, warnings
 
 

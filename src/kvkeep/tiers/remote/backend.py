@@ -3,18 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from importlib import import_module
+from importlib.metadata import entry_points
 from typing import NamedTuple
 
 from kvkeep.arrays import Bytes
 from kvkeep.tiers.remote.address import Address
-
-# By scheme: the module, the class, and the extra that brings its client.
-_BACKENDS = {
-    **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), ("valkey", "Valkey", "redis")),
-    **dict.fromkeys(("s3", "gs", "az"), ("bucket", "Bucket", "s3")),
-    "file": ("shared_folder", "SharedFolder", ""),
-}
 
 
 class RefusedError(OSError):
@@ -80,13 +73,23 @@ class Backend(ABC):
 
 
 def backend_for(address: Address, timeout: float) -> Backend:
-    if address.scheme not in _BACKENDS:
-        raise ValueError(f"the URL must begin with one of {', '.join(_BACKENDS)}, and then ://")
-    module, name, extra = _BACKENDS[address.scheme]
-    try:
-        backend: Backend = getattr(import_module(f"{__package__}.{module}"), name)(address, timeout)
-    except ModuleNotFoundError as error:
+    """Any installed package may offer one, under the name of its scheme."""
+    offered = entry_points(group="kvkeep.remotes")
+    if address.scheme not in offered.names:
+        schemes = ", ".join(sorted(offered.names))
         raise ValueError(
-            f"{address.scheme}:// needs {error.name}: pip install 'kvkeep[{extra}]'"
+            f"the URL must begin with one of {schemes}, and then ://; "
+            "for another scheme, install the package that adds it"
+        )
+    point, *others = offered.select(name=address.scheme)
+    package = point.dist and point.dist.name
+    if rivals := [other.dist.name for other in others if other.dist]:
+        raise ValueError(f"{package} and {rivals[0]} both add {point.name}://: uninstall one")
+    try:
+        backend: Backend = point.load()(address, timeout)
+    except ModuleNotFoundError as error:
+        extras = f"[{','.join(point.extras)}]" if point.extras else ""
+        raise ValueError(
+            f"{point.name}:// needs {error.name}: pip install '{package}{extras}'"
         ) from None
     return backend
