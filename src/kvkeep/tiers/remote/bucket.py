@@ -18,6 +18,7 @@ from kvkeep.tiers.scratch import scratch
 
 _TRANSFER_SECONDS = 5  # on top of the timeout; whoever waits for a request gives up sooner
 _LARGEST_NOTE = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _PAGE = 1000
 _NOT_TEXT = {"config", "client_options", "retry_config", "credential_provider"}  # to obstore
 
@@ -64,8 +65,7 @@ class Bucket(Backend):
             self._store.list_with_delimiter("kvkeep-probe")
 
     def get(self, names: Sequence[str]) -> list[bytes | None]:
-        notes = (self._fetch(name, range(_LARGEST_NOTE)) for name in names)
-        return [None if note is None else note.tobytes() for note in notes]
+        return list(map(self._note, names))
 
     def put(self, notes: Sequence[tuple[str, bytes]]) -> list[None]:
         with _translating():
@@ -74,10 +74,15 @@ class Bucket(Backend):
         return [None] * len(notes)
 
     def read(self, name: str, data: Bytes, trailer: Bytes) -> bool:
-        if (whole := self._fetch(name, [len(data) + len(trailer)])) is None:
-            return False
-        data[:], trailer[:] = whole[: len(data)], whole[len(data) :]
-        return True
+        with _translating(), suppress(FileNotFoundError):
+            if (found := self._store.get(name)).meta["size"] != len(data) + len(trailer):
+                return False
+            # Collected whole, it would pass through fresh memory, for a quarter more CPU time.
+            for chunk in found.stream(_CHUNK_BYTES):
+                data, rest = _pour(np.frombuffer(chunk, np.uint8), data)
+                trailer, _ = _pour(rest, trailer)
+            return not len(trailer)
+        return False
 
     def write(self, name: str, data: Bytes, trailer: Bytes) -> None:
         whole = np.concatenate((data, trailer), out=scratch("object", len(data) + len(trailer)))
@@ -97,16 +102,23 @@ class Bucket(Backend):
         with _translating(), suppress(FileNotFoundError):
             self._store.delete(list(names))
 
-    def _fetch(self, name: str, sizes: Sequence[int]) -> Bytes | None:
+    def _note(self, name: str) -> bytes | None:
         with _translating(), suppress(FileNotFoundError):
-            if (found := self._store.get(name)).meta["size"] in sizes:
-                return np.frombuffer(memoryview(found.bytes()), np.uint8)
+            if (found := self._store.get(name)).meta["size"] < _LARGEST_NOTE:
+                return bytes(found.bytes())
         return None
 
     def _size(self, name: str) -> int:
         with _translating(), suppress(FileNotFoundError):
             return self._store.head(name)["size"]
         return 0
+
+
+def _pour(source: Bytes, target: Bytes) -> tuple[Bytes, Bytes]:
+    """Copies what fits. Returns what is left of the target, and of the source."""
+    size = min(len(source), len(target))
+    target[:size] = source[:size]
+    return target[size:], source[size:]
 
 
 def _aws_profile(options: dict[str, Any]) -> dict[str, Any]:
