@@ -11,15 +11,15 @@ import numpy as np
 import xxhash
 
 from kvkeep.arrays import Bytes
-from kvkeep.tiers.entry import PAGE, Entry
+from kvkeep.tiers.entry import PAGE, Entry, Slot
 from kvkeep.tiers.scratch import scratch
 
 VERSION = 1
 TRAILER_BYTES = PAGE
 """It follows the data, because a small first segment costs a direct write a third of its speed."""
 
-ENCRYPTED = 1
-"""A flag."""
+ENCRYPTED, COMPRESSED = 1, 2
+"""Flags."""
 
 _MAGIC = b"kvkeep"
 _START = struct.Struct("<6sHII")  # magic, version, flags, label length
@@ -29,6 +29,16 @@ _DIRECT: int = getattr(os, "O_DIRECT", 0)
 
 class ForeignFileError(ValueError):
     """A later release wrote it, or a store with another key: it is neither read nor removed."""
+
+
+def stored_size(slot: Slot) -> int:
+    """The bytes before the trailer, for a slot on disk or on a remote."""
+    return slot.place or slot.entry.size
+
+
+def holding(slot: Slot, size: int) -> Slot:
+    """The slot whose `stored_size` is `size`."""
+    return slot._replace(place=size if size < slot.entry.size else 0)
 
 
 def encode_trailer(entry: Entry, flags: int, proof: bytes) -> bytes:
@@ -45,7 +55,7 @@ def decode_trailer(trailer: bytes) -> tuple[Entry, int, bytes]:
     if not body.startswith(_MAGIC) or trailer[len(body) :] != checksum(body):
         raise ValueError("the trailer is damaged")
     _, version, flags, label_bytes = _START.unpack_from(body)
-    if version != VERSION or flags & ~ENCRYPTED:
+    if version != VERSION or flags & ~(ENCRYPTED | COMPRESSED):
         raise ForeignFileError(f"format {version} with flags {flags} needs a later kvkeep")
     entry = Entry.from_label(body[_START.size :][:label_bytes])
     return entry, flags, body[_START.size + label_bytes :]

@@ -6,11 +6,13 @@ from importlib import import_module
 import numpy as np
 
 from kvkeep.arrays import Bytes, Mask
-from kvkeep.tiers import files
-from kvkeep.tiers.entry import Entry
+from kvkeep.tiers import codec, files
+from kvkeep.tiers.entry import PAGE, Entry
 
 Sealed = tuple[Bytes, bytes]
 """The data to store, and the trailer."""
+Shrink = Callable[[Bytes, int], Bytes]
+"""See `Compression.shrink`."""
 
 
 class Seal:
@@ -18,14 +20,17 @@ class Seal:
     identity = b""
     """Part of every namespace, so that stores with different keys never meet each other's KV."""
 
-    def prepare(self, entry: Entry, data: Bytes) -> Callable[[], Sealed]:
+    def prepare(
+        self, entry: Entry, data: Bytes, shrink: Shrink = lambda data, _: data
+    ) -> Callable[[], Sealed]:
         """Does what can be done ahead. The thread that writes calls the result."""
         proof = b"".join(map(files.checksum, entry.rows(data)))
-        sealed = data, files.encode_trailer(entry, self.flags, proof)
-        return lambda: sealed
+        return lambda: self._sealed(entry, shrink(data, PAGE), proof)
 
-    def open(self, entry: Entry, data: Bytes, proof: bytes) -> Mask:
-        """Turns stored data into KV in place, and says which blocks are sound."""
+    def open(self, entry: Entry, data: Bytes, proof: bytes, size: int | None = None) -> Mask:
+        """Turns the `size` bytes that begin `data` into KV, and says which blocks are sound."""
+        if not self._expand(data[:size], data):
+            return np.zeros(entry.blocks, bool)
         actual = np.frombuffer(b"".join(map(files.checksum, entry.rows(data))), "<u8")
         sound: Mask = actual == np.frombuffer(proof, "<u8", entry.blocks)
         return sound
@@ -35,9 +40,17 @@ class Seal:
         stored, flags, proof = files.decode_trailer(trailer)
         if stored != entry:
             raise ValueError("the file holds another entry")
-        if flags != self.flags or not proof.startswith(self.identity):
+        if flags & ~files.COMPRESSED != self.flags or not proof.startswith(self.identity):
             raise files.ForeignFileError("it was stored under another key")
         return proof
+
+    def _sealed(self, entry: Entry, stored: Bytes, proof: bytes) -> Sealed:
+        flags = self.flags | (files.COMPRESSED if len(stored) < entry.size else 0)
+        return stored, files.encode_trailer(entry, flags, proof)
+
+    def _expand(self, stored: Bytes, data: Bytes) -> bool:
+        # The length decides, not the flag: an encrypted entry's tag vouches only for the former.
+        return len(stored) == len(data) or codec.decompress(stored, data)
 
 
 def seal_for(key: str | None) -> Seal:

@@ -20,7 +20,7 @@ from kvkeep.tiers.remote import shared_folder
 from kvkeep.tiers.remote.backend import RefusedError
 from kvkeep.tiers.remote.shared_folder import SharedFolder
 from kvkeep.transfer.choice import mover_for
-from tests.engine import MODEL, Engine, entry_files, prompt
+from tests.engine import BLOCK_BYTES, MODEL, Engine, entry_files, prompt
 from tests.tiers.remote.machines import link_of, warnings
 
 
@@ -79,6 +79,26 @@ def test_bytes_that_left_memory_during_their_upload_are_never_offered(open_, han
     over.set()
     assert store.flush() == 2
     assert [Engine(open_()).load(prompt(seed, 60)) == 60 for seed in range(3)] == [0, 0, 1]
+
+
+def test_a_longer_prompt_waits_for_the_signposts_of_its_head(open_, shared, hang):
+    store, over = open_(), hang("put")
+    engine = Engine(store)
+    engine.save(prompt(1, 5))
+    wait_for(lambda: entry_files(shared))
+    engine.save(prompt(1, 9))
+    wait_for(lambda: len(entry_files(store.settings.dir)) == 2)
+    over.set()
+    assert counted(store, Counter.WRITTEN_BYTES, "remote") == 9 * BLOCK_BYTES
+
+
+def test_an_upload_without_its_signposts_counts_as_dropped(open_, monkeypatch):
+    def refuse(*_):
+        raise RefusedError("full")
+
+    monkeypatch.setattr(SharedFolder, "put", refuse)
+    assert Engine(store := open_()).save(prompt(1, 5)) == 5
+    assert store.flush() == 1
 
 
 def test_a_full_remote_is_still_read(open_, monkeypatch, caplog):

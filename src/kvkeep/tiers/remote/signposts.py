@@ -18,6 +18,8 @@ from kvkeep.tiers.entry import Entry, Hit, Slot
 
 _SPACING = 64
 _RECORD = struct.Struct("<QH")  # the entry's id, and the length of its label
+_COMPRESSED = 1 << 15  # added to that length if the stored size comes before the label
+_SIZE = struct.Struct("<Q")
 _CHECKSUM_BYTES = 8
 
 
@@ -42,9 +44,15 @@ def of(keys: Keys, hits: Sequence[Hit], uploaded: Mask) -> Iterator[tuple[int, b
 
 
 def _encode(slots: Iterable[Slot]) -> bytes:
-    labels = ((slot.id, slot.entry.label()) for slot in slots)
-    body = b"".join(_RECORD.pack(id_, len(label)) + label for id_, label in labels)
+    body = b"".join(map(_record, slots))
     return xxhash.xxh3_64_digest(body) + body
+
+
+def _record(slot: Slot) -> bytes:
+    label = slot.entry.label()
+    if not slot.place:
+        return _RECORD.pack(slot.id, len(label)) + label
+    return _RECORD.pack(slot.id, _COMPRESSED + len(label)) + _SIZE.pack(slot.place) + label
 
 
 def decode(note: bytes, known: set[int]) -> list[Slot]:
@@ -55,9 +63,13 @@ def decode(note: bytes, known: set[int]) -> list[Slot]:
     try:
         while start < len(body):
             id_, length = _RECORD.unpack_from(body, start)
-            start += _RECORD.size + length
+            start, size = start + _RECORD.size, 0
+            if length >= _COMPRESSED:
+                [size] = _SIZE.unpack_from(body, start)
+                start, length = start + _SIZE.size, length - _COMPRESSED
+            start += length
             if id_ not in known:
-                slots.append(Slot(id_, 0, Entry.from_label(body[start - length : start])))
+                slots.append(Slot(id_, size, Entry.from_label(body[start - length : start])))
     except (struct.error, ValueError):
         return []
-    return slots
+    return [slot for slot in slots if slot.place <= slot.entry.size]

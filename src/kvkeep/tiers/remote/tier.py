@@ -11,8 +11,9 @@ import numpy as np
 from kvkeep.arrays import KEY_BYTES, Bytes, Keys, Mask
 from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
+from kvkeep.tiers.compression import Compression
 from kvkeep.tiers.entry import Entry, Slot
-from kvkeep.tiers.files import TRAILER_BYTES
+from kvkeep.tiers.files import TRAILER_BYTES, holding, stored_size
 from kvkeep.tiers.remote import names, signposts
 from kvkeep.tiers.remote.backend import Listed
 from kvkeep.tiers.remote.budget import Budget
@@ -32,10 +33,11 @@ class RemoteTier:
 
     name = "remote"
 
-    def __init__(self, url: str, seal: Seal, faults: Faults) -> None:
+    def __init__(self, url: str, seal: Seal, faults: Faults, compress: bool | None = None) -> None:
         """Raises ValueError for a URL or a password that is wrong."""
         self.link, self._seal, self._faults = Link(url, faults), seal, faults
         self._backend, self._metrics = self.link.backend, faults.metrics
+        self._compression = Compression(self.name, compress)
         self._budget = Budget(self._backend.budget) if self._backend.budget else None
         self._seen: Recent[bytes, Slot] = Recent(60)  # by the key of each block
         self._kept: Recent[str, bool] = Recent(min(60, self._backend.lifetime / 10))
@@ -77,9 +79,11 @@ class RemoteTier:
 
         `row` is the first block that is wanted, at which a hit ends if this fails.
         """
-        trailer = scratch("trailer", TRAILER_BYTES)
+        stored, trailer = data[: stored_size(slot)], scratch("trailer", TRAILER_BYTES)
         try:
-            if self.link.call(self._backend.read, shelf.entry(slot), data, trailer):
+            with self._compression.reads.timing(len(stored)):
+                found = self.link.call(self._backend.read, shelf.entry(slot), stored, trailer)
+            if found:
                 return self._seal.proof(slot.entry, trailer.tobytes())
             self._lose(slot, [row], Reason.EVICTED)
         except ValueError as error:
@@ -89,7 +93,7 @@ class RemoteTier:
         return None
 
     def verify(self, slot: Slot, data: Bytes, proof: bytes) -> Mask:
-        sound = self._seal.open(slot.entry, data, proof)
+        sound = self._seal.open(slot.entry, data, proof, stored_size(slot))
         if not sound.all():
             self._lose(slot, np.flatnonzero(~sound).tolist(), Reason.DAMAGED, "a checksum differs")
         return sound
@@ -97,7 +101,7 @@ class RemoteTier:
     def keep(self, search: Search) -> None:
         """Marks what was found as used, and forgets what is gone after all. Raises OSError."""
         slots = {search.shelf.entry(hit.slot): hit.slot for hit in search.hits}
-        items = [Listed(name, slot.entry.size) for name, slot in slots.items()]
+        items = [Listed(name, stored_size(slot)) for name, slot in slots.items()]
         items += map(Listed, search.signposts)
         lately = self._kept.get(item.name for item in items)
         items = [item for item, kept in zip(items, lately, strict=True) if not kept]
@@ -109,26 +113,34 @@ class RemoteTier:
 
     def write(self, shelf: Shelf, entry: Entry, data: Bytes) -> Slot:
         """Raises OSError."""
-        slot = Slot(secrets.randbits(64), 0, entry)
-        stored, trailer = self._seal.prepare(entry, data)()
+        stored, trailer = self._seal.prepare(entry, data, self._compression.shrink)()
+        slot = holding(Slot(secrets.randbits(64), 0, entry), len(stored))
         name = shelf.entry(slot)
-        self.link.call(self._backend.write, name, stored, np.frombuffer(trailer, np.uint8))
+        with self._compression.writes.timing(len(stored)):
+            self.link.call(self._backend.write, name, stored, np.frombuffer(trailer, np.uint8))
         return slot
 
     def publish(self, search: Search, written: Sequence[Slot]) -> None:
         """Puts up signposts to entries that the search did not find. Raises OSError."""
         before = search.found.copy()
-        self._learn(search, written, set())
+        for slot in written:
+            search.learn(slot)
         posts = dict(signposts.of(search.keys, search.hits, search.found & ~before))
         notes = dict(
             zip(search.shelf.signposts(search.keys[list(posts)]), posts.values(), strict=True)
         )
-        self.link.tend(self._backend.put, list(notes.items()))
+        try:
+            self.link.tend(self._backend.put, list(notes.items()))
+        except OSError:
+            search.forget({slot.id for slot in written})
+            raise
+        # Only now: an upload does not wait for an earlier one whose blocks count as seen.
+        self._seen.add(_by_key(written))
         self._kept.add(dict.fromkeys([*notes, *map(search.shelf.entry, written)], True))
 
     def over_budget(self, written: Sequence[Slot]) -> bool:
         """Counts uploads, and says when it is time to `sweep`."""
-        size = sum(slot.entry.size + TRAILER_BYTES for slot in written)
+        size = sum(stored_size(slot) + TRAILER_BYTES for slot in written)
         return bool(self._budget and self._budget.spend(size))
 
     def sweep(self) -> None:
@@ -167,12 +179,11 @@ class RemoteTier:
 
     def _learn(self, search: Search, slots: Sequence[Slot], known: set[int]) -> None:
         known.update(slot.id for slot in slots)
-        seen: dict[bytes, Slot] = {}
-        for slot, lost in zip(slots, self._lost.get(slot.id for slot in slots), strict=True):
-            if not lost:
-                search.learn(slot)
-                seen |= dict.fromkeys(_each(slot.entry.keys), slot)
-        self._seen.add(seen)
+        lost = self._lost.get(slot.id for slot in slots)
+        slots = [slot for slot, is_lost in zip(slots, lost, strict=True) if not is_lost]
+        for slot in slots:
+            search.learn(slot)
+        self._seen.add(_by_key(slots))
 
     def _scan(self, folder: str) -> Iterator[Listed]:
         pages = self._backend.scan(folder)
@@ -195,6 +206,10 @@ class RemoteTier:
         if cause:
             what = "an entry on the remote is damaged, and will be recomputed"
             self._faults.report(what, f"{self.link.address}: {cause}")
+
+
+def _by_key(slots: Sequence[Slot]) -> dict[bytes, Slot]:
+    return {key: slot for slot in slots for key in _each(slot.entry.keys)}
 
 
 def _each(keys: Keys | bytes) -> list[bytes]:
