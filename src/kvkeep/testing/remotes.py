@@ -25,10 +25,11 @@ _FOLDER = f"{ROOT}/model/namespace/tenant/00"
 def machines(parent: Path, url: str) -> Iterator[Open]:
     """Opens stores that share only the remote at `url`."""
     folders = (parent / f"machine-{number}" for number in itertools.count())
+    usual: dict[str, Any] = {"memory": "32MiB", "disk": "64MiB", "remote": url}
     with ExitStack() as stack:
 
         def machine(**more: Any) -> Store:
-            usual = {"dir": next(folders), "memory": "32MiB", "disk": "64MiB", "remote": url}
+            more.setdefault("dir", next(folders))
             return stack.enter_context(Store(**usual | more))
 
         yield machine
