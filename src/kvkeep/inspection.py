@@ -118,7 +118,14 @@ class Inspection:
         self, model: str | None = None, salt: Salt = None, unused_for: float | None = None
     ) -> dict[str, int]:
         """Removes the entries that meet every condition given. Returns the bytes freed by tier."""
-        with closing(Runtime(self._settings, visiting=True)) as with_the_remote:
+        try:
+            with_the_remote = Runtime(self._settings, visiting=True)
+        except ValueError as error:  # a remote that refuses must not keep KV on this machine too
+            freed = clear(self._runtime, model, salt, unused_for)
+            if unused_for is None:
+                raise OSError(f"this machine is cleared, but not the {error}") from None
+            return freed
+        with closing(with_the_remote):
             return clear(with_the_remote, model, salt, unused_for)
 
     def without_tenants(self) -> list[str]:

@@ -3,12 +3,12 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING, Any, Self
 
 from kvkeep.cache.cache import Cache
+from kvkeep.cache.caretaker import Caretaker
 from kvkeep.cache.clearing import clear
 from kvkeep.cache.runtime import Runtime
 from kvkeep.identity.chain import Salt
@@ -57,11 +57,16 @@ class Store:
             ttl=ttl,
             wait=wait,
         )
-        self.closed = False
+        self._closed = False
         # By process id, because neither threads nor locks survive a fork.
-        self._runtimes: dict[int, tuple[Runtime, Callable[[], object]]] = {}
+        self._caretakers: dict[int, Caretaker] = {}
         self._opening: dict[int, threading.Lock] = {}
         self._runtime()
+
+    @property
+    def closed(self) -> bool:
+        own = self._caretakers.get(os.getpid())
+        return self._closed or bool(own and own.closed)
 
     def bind(
         self,
@@ -106,10 +111,10 @@ class Store:
         clear(self._runtime(), model, salt)
 
     def close(self) -> None:
-        """Finishes pending saves. It also happens at exit."""
-        self.closed = True
-        if own := self._runtimes.pop(os.getpid(), None):
-            own[1]()
+        """Finishes pending saves. It also happens at exit, or once nothing refers to the store."""
+        self._closed = True
+        if own := self._caretakers.pop(os.getpid(), None):
+            own.close()
 
     def __enter__(self) -> Self:
         return self
@@ -117,17 +122,11 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _end(self, runtime: Runtime) -> None:
-        self.closed = True
-        runtime.close()
-
     def _runtime(self) -> Runtime:
         if self.closed:
             raise ValueError("the store is closed: open a new kvkeep.Store")
         pid = os.getpid()
         with self._opening.setdefault(pid, threading.Lock()):
-            if pid not in self._runtimes:
-                runtime = Runtime(self.settings)
-                # Unlike `atexit`, this also runs when a multiprocessing worker ends.
-                self._runtimes[pid] = runtime, Finalize(None, self._end, (runtime,), exitpriority=0)
-            return self._runtimes[pid][0]
+            if pid not in self._caretakers:
+                self._caretakers[pid] = Caretaker(Runtime(self.settings), self)
+            return self._caretakers[pid].runtime

@@ -70,3 +70,10 @@ def test_a_terminal_is_asked_before_everything_goes(left, folder, answer, status
 def test_yes_answers_beforehand(left, folder):
     with in_terminal("clear", "--dir", folder, "--yes") as terminal:
         terminal.expect("Removed 384 KiB from disk and 384 KiB from memory.")
+
+
+def test_this_machine_is_cleared_though_the_remote_refuses(cli, left, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("KVKEEP_REMOTE", f"file://{tmp_path}/not/mounted")
+        assert "this machine is cleared, but not the remote" in cli("clear", status=1)
+    assert left() == [0] * 3

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Container, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 
 from kvkeep import machine
 from kvkeep.arrays import Keys, Mask
@@ -80,7 +81,8 @@ class Runtime:
         if self.remote:
             self.sources.append(RemoteSource(self.remote))
 
-        on = bool(self.memory or self.disk or self.remote)
+        local = self.memory.wanted or self.disk.wanted
+        on = bool(local or self.remote)
         # Saves run one at a time, so that each sees all that the earlier ones stored.
         self.saver = Workers("save", 1)
         self.loaders = Workers("load", _LOADS_AT_ONCE * len(self.sources) if on else 1)
@@ -91,7 +93,7 @@ class Runtime:
             Reporter(self.journal, self.faults) if on and self.folder.is_dir() else None
         )
         self.pacer = Pacer(self.journal, self.faults, patient=settings.wait)
-        history = HistoryFile(folder) if (self.memory or self.disk) and not visiting else None
+        history = HistoryFile(folder) if local and not visiting else None
         self.requests = Requests(history, settings.policy == "lru", self.faults)
         self._expiry = Expiry(self.tiers, ttl) if ttl and not visiting else None
 
@@ -107,6 +109,12 @@ class Runtime:
         )
         remote = f", remote {self.remote.link.address}" if self.remote else ""
         return f"{self.folder} ({', '.join(budgets)}{remote})"
+
+    def mend(self) -> None:
+        """Tries again what faults have left undone, which were reported when they happened."""
+        for tier in self.tiers:
+            with suppress(OSError):
+                tier.mend()
 
     def prepare_memory(self, used: Sequence[Slot] = ()) -> None:
         """Keeps the memory tier backed for another save like that of `used`, in the background."""

@@ -47,7 +47,7 @@ class DiskSource(Source):
     tier: DiskTier
 
     def __init__(self, tier: DiskTier) -> None:
-        super().__init__(tier, _READS_IN_FLIGHT if tier else 0)
+        super().__init__(tier, _READS_IN_FLIGHT if tier.wanted else 0)
 
     def read(self, part: Part, data: Bytes) -> bytes | None:
         return self.tier.read(part.slot, data)

@@ -55,7 +55,7 @@ class WriteBehind:
     ) -> None:
         """`dispatcher` has one thread, so that a chain's head gets its room before its tail."""
         self._memory, self._disk, self._dispatcher = memory, disk, dispatcher
-        self._stages = [Workers(name, count if disk else 0) for name, count in _STAGES.items()]
+        self._stages = [Workers(name, n if disk.wanted else 0) for name, n in _STAGES.items()]
         self._changed = threading.Condition()
         self._open: set[Ticket] = set()
         self._current: Ticket | None = None

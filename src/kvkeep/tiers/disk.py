@@ -45,19 +45,27 @@ class DiskTier(Tier):
         write_limit: int | None = None,
     ) -> None:
         """`later` runs a call in the background, ahead of any write that follows."""
-        super().__init__(faults)
+        super().__init__(faults, wanted=budget != 0)
         self.folder, self.seal = Folder(store), seal
         self._asked, self._later, self._ttl, self._write_limit = budget, later, ttl, write_limit
         self._ledger = HealingDatabase(self.folder, "ledger.db", self._schema, self._join)
-        if budget != 0:
+        self._behind = False
+        if self.wanted:
             with faults.tolerated("running without the disk tier"):
                 self._ledger.follow()
-                self.budget = budget or self.folder.default_budget()
         self.rebuilding = False
         if self._index:
             with self._tolerating():
                 self.budget = budget or self._index.budget
                 self.rebuilding = not self._index.complete
+
+    def mend(self) -> None:
+        if self.wanted and not self:
+            self._ledger.follow()
+        elif self._index and (self._index.rejoin() or self._behind):
+            self._behind = False
+            self._later(self._catch_up, self._index)
+        super().mend()
 
     def reserve(self, entries: Sequence[Entry], use: Use) -> list[Slot] | None:
         slots = super().reserve(entries, use)
@@ -175,6 +183,7 @@ class DiskTier(Tier):
         if self._index:
             self._index.rejoin()
         else:
+            self.budget = self._asked or self.folder.default_budget()
             owners = self.folder.path / "owners"
             # One drive write a day is a usual endurance rating.
             limit = self.folder.drive_bytes() if self._write_limit is None else self._write_limit
@@ -197,6 +206,8 @@ class DiskTier(Tier):
             while index.trim(lambda quota: quota.exceeded):
                 self._recycle()
             self._recycle()
+            return
+        self._behind = True
 
     def _adopt_files(self, index: Index) -> None:
         found, total = self._unlisted(index), 0

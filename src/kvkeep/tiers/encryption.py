@@ -9,6 +9,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from kvkeep.arrays import Bytes, Mask
+from kvkeep.forks import no_fork
 from kvkeep.tiers import files
 from kvkeep.tiers.entry import Entry, whole_pages
 from kvkeep.tiers.scratch import scratch
@@ -27,6 +28,7 @@ class Encryption(Seal):
 
     flags = files.ENCRYPTED
 
+    @no_fork()  # here and below: a child would wait for ever for a lock inside OpenSSL
     def __init__(self, key: str) -> None:
         self._key = hmac.digest(b"kvkeep", key.encode(errors="surrogateescape"), "sha256")
         self.identity = hmac.digest(self._key, b"identity", "sha256")[:_IDENTITY_BYTES]
@@ -37,6 +39,7 @@ class Encryption(Seal):
         grain = whole_pages(entry.size // _SIZES)
         return lambda: self._encrypt(entry, shrink(data, grain))  # into that thread's own buffers
 
+    @no_fork()
     def open(self, entry: Entry, data: Bytes, proof: bytes, size: int | None = None) -> Mask:
         proof, stored = proof.removeprefix(self.identity), data[:size]
         decryptor = self._cipher(proof[:_SALT_BYTES]).decryptor()
@@ -52,6 +55,7 @@ class Encryption(Seal):
             return np.zeros(entry.blocks, bool)
         return np.full(entry.blocks, self._expand(stored, data))
 
+    @no_fork()
     def _encrypt(self, entry: Entry, data: Bytes) -> Sealed:
         salt, hidden = secrets.token_bytes(_SALT_BYTES), scratch("ciphertext", len(data))
         encryptor = self._cipher(salt).encryptor()

@@ -39,7 +39,11 @@ class HealingDatabase(Database):
                     local = not machine.is_network_folder(self._folder.path)
                     create_database(self.path, self._schema(), shared_memory=local)
                 self._inode = self.path.stat().st_ino
-            self._on_open()
+            try:
+                self._on_open()
+            except OSError:
+                self._inode = None  # so that the next use tries again
+                raise
 
     def start_afresh(self) -> None:
         with self._following:

@@ -7,6 +7,7 @@ evicts it, and it is reclaimed only when that owner is dead.
 import itertools
 import json
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -48,7 +49,7 @@ class Index:
         self._ttl, self._write_limit = ttl, write_limit
         self._owner, self._ranking = Owner(owners), Ranking()
         self._ids = itertools.count(secrets.randbits(62))
-        self._next_reclaim = 0.0
+        self._next_reclaim, self._rejoining = 0.0, threading.Lock()
 
     @property
     def budget(self) -> int:
@@ -240,11 +241,13 @@ class Index:
             tables.publish(db, new)
             db.run("UPDATE tier SET complete = complete OR ?", not slots)
 
-    def rejoin(self) -> None:
-        """Shows this process as alive again, after the tier's folder was deleted."""
-        if not (self._owners / self._owner.name).exists():
-            self._owner.abandon()
-            self._owner = Owner(self._owners)
+    def rejoin(self) -> bool:
+        """Shows this process as alive again if its file was deleted, and says whether it was."""
+        with self._rejoining:
+            if gone := not (self._owners / self._owner.name).exists():
+                self._owner.abandon()
+                self._owner = Owner(self._owners)
+        return gone
 
     def close(self) -> None:
         try:

@@ -6,6 +6,7 @@ Readers take no pins, so a killed one leaks nothing. They copy, then ask which s
 import logging
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 from kvkeep import machine
@@ -45,13 +46,22 @@ class MemoryTier(Tier):
         visiting: bool = False,
     ) -> None:
         """A visitor joins the tier only if another process has it open."""
-        super().__init__(faults)
+        super().__init__(faults, wanted=budget != 0)
         self._arena: Path | None = None
         self._region: Region | None = None
         self._prepared = 0
-        if budget != 0:
+        self._pin: Pin | None = None
+        self._open = partial(self._join, store, budget, ttl, visiting)
+        if self.wanted:
             with faults.tolerated("running without the memory tier"):
-                self._join(store, budget, ttl, visiting)
+                self._open()
+
+    def mend(self) -> None:
+        if self.wanted and not self:
+            self._open()
+            if self._pin:
+                self.pin_with(self._pin)
+        super().mend()
 
     def data(self, slot: Slot) -> Bytes:
         """The slot's bytes. Raises OSError, and shrinks the tier, if they cannot be backed."""
@@ -76,6 +86,7 @@ class MemoryTier(Tier):
             self._prepared += CHUNK
 
     def pin_with(self, pin: Pin) -> None:
+        self._pin = pin
         if self._region is not None and self._region.pin_with(pin):
             self._prepared = 0
 
@@ -101,8 +112,8 @@ class MemoryTier(Tier):
                 create_database(index, schema(size))
             size = data.stat().st_size - Region.file_size(0)
             self._region = Region(size, os.open(data, os.O_RDWR))
+            self.budget = size
             self._index = Index(Database(index), instance / "owners", Holes, ttl)
-        self.budget = size
         if first:
             self.repin(Pins(Folder(store)))
         if asked and not first and asked // PAGE * PAGE != size:

@@ -21,14 +21,19 @@ class Tier:
 
     name = "tier"
 
-    def __init__(self, faults: Faults) -> None:
-        self.budget = 0
+    def __init__(self, faults: Faults, *, wanted: bool) -> None:
+        """A `wanted` tier that a fault kept from opening may yet open, in `mend`."""
+        self.budget, self.wanted = 0, wanted
         self._faults, self._metrics = faults, faults.metrics
         self._index: Index | None = None
         self._unreleased: list[Slot] = []
 
     def __bool__(self) -> bool:
         return self._index is not None
+
+    def mend(self) -> None:
+        """Called every second, in the background. Raises OSError."""
+        self.release([])
 
     def contains(self, keys: Keys) -> Mask:
         if self._index and len(keys):

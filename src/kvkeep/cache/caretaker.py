@@ -1,0 +1,41 @@
+"""Looks after a runtime: mends its tiers after faults, and closes it when nobody else does."""
+
+import threading
+import weakref
+from multiprocessing.util import Finalize
+
+from kvkeep.cache.runtime import Runtime
+
+_PERIOD = 1.0  # seconds
+
+
+class Caretaker:
+    def __init__(self, runtime: Runtime, user: object) -> None:
+        """The runtime is closed at exit, or soon after `user` is gone."""
+        self.runtime, self._user = runtime, weakref.ref(user)
+        self._closing, self._ended = threading.Lock(), threading.Event()
+        # Unlike `atexit`, this also runs when a multiprocessing worker ends.
+        self._at_exit = Finalize(None, self.close, exitpriority=0)
+        self._thread = threading.Thread(target=self._run, name="kvkeep-mend", daemon=True)
+        self._thread.start()
+
+    @property
+    def closed(self) -> bool:
+        return self._ended.is_set()
+
+    def close(self) -> None:
+        with self._closing:
+            if not self.closed:
+                self._ended.set()
+                if self._thread is not threading.current_thread():
+                    self._thread.join(5 * _PERIOD)  # it may be stuck on a disk
+                self.runtime.close()
+        self._at_exit.cancel()
+
+    def _run(self) -> None:
+        # A finalizer could not close it: those run on any thread, even one that holds its locks.
+        while not self._ended.wait(_PERIOD):
+            if self._user() is None:
+                self.close()
+            else:
+                self.runtime.mend()
