@@ -53,13 +53,18 @@ def _measure(name: str) -> results.Result | None:
     """In a new process, so that no benchmark inherits another's memory or threads."""
     began = time.monotonic()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        outcome = process.submit(report.cells_of, name)
+        outcome = process.submit(results.measure, name)
     if error := outcome.exception():
         traceback.print_exception(error)
         return None
-    cells = outcome.result()
-    print(f"\n## {name}, in {time.monotonic() - began:.0f} s\n\n{tables(cells)}", flush=True)
-    return results.Result(results.hardware(), cells)
+    result = outcome.result()
+    print(
+        f"\n## {name}, in {time.monotonic() - began:.0f} s",
+        tables(result.cells),
+        sep="\n\n",
+        flush=True,
+    )
+    return result
 
 
 def _redraw() -> None:

@@ -19,7 +19,7 @@ def medians(
     """By measure, then by contender."""
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     shuffler = random.Random(0)
-    for number in sized(range(-warm_ups, rounds), range(-1, 1)):
+    for number in sized(range(-warm_ups, rounds), range(1)):
         # In a fixed order, one would always inherit the memory and blocks that another just freed.
         for name in shuffler.sample(list(contenders), len(contenders)):
             figures = contenders[name]()

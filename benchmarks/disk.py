@@ -1,74 +1,43 @@
-"""Saves until `flush` returns, and loads of what is in neither memory nor the page cache."""
+"""The disk tier.
+
+The same cases, in a running store whose tiers have room. A save ends when `flush` returns, and a
+load finds nothing in memory or the page cache. The peers are LMCache's `fs_native` adapter, and the
+`file` back end of SGLang 0.5.23 at its best page size, 64. Neither checksums, and their saves end
+in the page cache, while kvkeep's end on the device. The limit is direct I/O on one allocated file,
+which is faster than any write to new files. It and SGLang move 512 MiB at most.
+"""
 
 import tempfile
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.bound import Bound
-from benchmarks.contest import medians
+from benchmarks.cases import FULL, HEADLINE, JUST_OPENED, NO_MEMORY, ROOM, Case
 from benchmarks.limits import Device
 from benchmarks.report import Cell
-from benchmarks.workload import Workload, drop_page_cache
-from kvkeep import Store
+from benchmarks.wide import POOL_BYTES, Wide
 
-_ROUNDS = 5
-_MEASURES = {"save": "Disk save", "load": "Disk load, cold"}
+_BEST_PAGE = 64
 
 
 def run() -> list[Cell]:
-    work = Workload()
     with (
         tempfile.TemporaryDirectory() as folder,
-        Store(Path(folder, "store"), memory=work.tier_bytes) as running,
-        Store(Path(folder, "store"), memory=work.tier_bytes, disk=0) as neighbour,
-        peers.lmcache("disk", work.length) as rivals,
+        peers.kvkeep() as own,
+        peers.lmcache("disk", POOL_BYTES) as lmcache,
+        peers.sglang() as sglang,
     ):
-        own = {
-            "new store": partial(_in_new_stores, work),
-            "new store, memory=0": partial(_in_new_stores, work, 0),
-            "running store": partial(_in_running_store, work, running, neighbour),
-        }
-        device = Device(work.bytes, Path(folder, "device"))
-        limits = {f"device, {n} in flight": partial(device.round_trip, n) for n in (4, 16)}
-        results = medians(own | rivals | limits, _ROUNDS)
-    sglang = {f"SGLang page {n}": peers.sglang_file(n, work.length, _ROUNDS) for n in (16, 64)}
-
-    rows = []
-    for measure, what in _MEASURES.items():
-        figures = results[measure]
-        others = {name: figures[name] for name in rivals}
-        others |= {name: sglang[name][measure] for name in sglang}
-        # With a lent copier, LMCache shows what is within reach, but is nothing a user can run.
-        best = max(value for name, value in others.items() if name != peers.LMCACHE_LENT_A_COPIER)
-        limit = max(figures[name] for name in limits)
-        goal = "≥ 2× the better peer, or ≥ 85% of the device"
-        for case in own:
-            met = figures[case] >= min(2 * best, 0.85 * limit)
-            rows.append(
-                Cell(f"{what}, {case}", "GB/s", figures[case], others, {"device": limit}, goal, met)
-            )
-    return rows
+        columns = {"save": "Save", "load": "Cold load"}
+        states = (ROOM, FULL, JUST_OPENED, NO_MEMORY)
+        rivals = [lmcache.rounds, partial(_file_back_end, sglang)]
+        limits = Device(HEADLINE.bytes, Path(folder, "device")).rounds
+        return Wide("disk", columns, states, own, rivals, limits).cells()
 
 
-def _in_new_stores(work: Workload, memory: int | None = None) -> dict[str, float]:
-    """As after a restart: this pays for the first touch of the memory tier, which no peer does."""
-    with tempfile.TemporaryDirectory() as folder:
-        with Store(folder, memory) as store:
-            saved = work.timed_save(Bound(store, work).save)
-        drop_page_cache(Path(folder))
-        with Store(folder, memory) as store:
-            return {"save": saved, "load": work.timed_load(Bound(store, work).load)}
-
-
-def _in_running_store(work: Workload, store: Store, neighbour: Store) -> dict[str, float]:
-    """As the peers run. The `neighbour` shares only the memory tier, and crowds the prompt out."""
-    bound, crowd = Bound(store, work), Bound(neighbour, work).cache
-    store.clear()
-    saved = work.timed_save(bound.save)
-    for salt in ("one", "two"):
-        crowd.save(work.tokens, work.source, salt).result()
-    if crowd.lookup(work.tokens):
-        raise AssertionError("the prompt is still in memory")
-    drop_page_cache(store.settings.dir)
-    return {"save": saved, "load": work.timed_load(bound.load)}
+def _file_back_end(sglang: peers.Host, case: Case) -> AbstractContextManager:
+    if case.beside_writes:
+        return nullcontext({})
+    tokens = min(case.tokens, HEADLINE.bytes // case.shape.token_bytes)
+    return sglang.rounds(replace(case, tokens=tokens, block_tokens=_BEST_PAGE), [peers.SGLANG])

@@ -1,73 +1,146 @@
-"""Saves and loads between a GPU and a full memory tier, beside a plain pinned copy."""
+"""A GPU.
+
+`make gpu-check` measures this. The cases are those of the memory tier, with the KV on the GPU. The
+limit is one plain copy to or from pinned memory, and the goal is 90% of it. With small blocks, the
+goal is also twice the speed of a loop that makes one such copy for each block of each layer.
+
+From disk, the limit is the slower of the device and the link, which only a pipeline can come near.
+The decode loop replays a CUDA graph of small matrix products over 2 GiB of weights, and reads a
+result after each step, while saves and loads run without a pause.
+"""
 
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
-import numpy as np
-import torch
-
+from benchmarks import cases
 from benchmarks.bound import Bound
+from benchmarks.cases import HEADLINE, Case
 from benchmarks.contest import medians
-from benchmarks.report import Cell
-from benchmarks.workload import THREADS, Workload
+from benchmarks.gpu_rivals import DecodeLoop, Link, block_loop, device, meanwhile, peak_memory
+from benchmarks.limits import Device
+from benchmarks.report import Cell, progress
+from benchmarks.workload import Workload, drop_page_cache, new_tokens
 from kvkeep import Store
-from kvkeep.layout.pages import Pages
-from kvkeep.transfer.choice import mover_for
-from kvkeep.transfer.mover import Mover, Piece
-from kvkeep.transfer.portable import PortableMover
 
-_ROUNDS = 15
-_LIMIT = "pinned copy"
+_ROUNDS, _SHARE = 7, 0.9
+_CASES = (
+    HEADLINE,
+    *cases.SHAPES,
+    cases.SHORTEST,
+    cases.LONGEST,
+    *cases.BLOCKS,
+    cases.MANY_REQUESTS,
+)
+_SMALL_BLOCKS = (cases.SHAPES[1], cases.BLOCKS[0])
+_OWN, _LINK, _LOOP = "kvkeep", "pinned copy", "copy loop"
+_STAGING_MIB = 80
 
 
 def run() -> list[Cell]:
-    if not torch.cuda.is_available():
-        raise SystemExit(f"this benchmark needs a GPU, and torch {torch.__version__} sees none")
-    work = Workload(device="cuda")
-    host = torch.empty(work.bytes, dtype=torch.uint8, pin_memory=True)
-    pages = Pages(work.layers)
-    with tempfile.TemporaryDirectory() as folder, Store(folder, work.tier_bytes, disk=0) as store:
-        contenders = {
-            "kvkeep": Bound(store, work).round_trip,
-            "copies alone": partial(_mover_alone, mover_for(pages), work, host),
-            "torch indexing": partial(_mover_alone, PortableMover(pages), work, host),
-            _LIMIT: partial(_plain_copy, work, host, torch.empty_like(host, device="cuda")),
-        }
-        results = medians(contenders, _ROUNDS)
+    staging = _staging()  # first, while the buffers do not yet exist
+    grid = [cell for case in _CASES for cell in _one_way(case)]
+    return [*grid, _both_ways(), _from_disk(), _beside_decoding(), staging]
 
-    rows = []
+
+@contextmanager
+def _full_tier(case: Case, workloads: int = 1) -> Iterator[list[tuple[Workload, Bound]]]:
+    works, size = [Workload.of(case, device()) for _ in range(workloads)], case.tier_bytes
+    with tempfile.TemporaryDirectory() as folder, Store(folder, size * workloads, disk=0) as store:
+        bound = [Bound(store, work) for work in works]
+        bound[0].fill(size * workloads)
+        yield list(zip(works, bound, strict=True))
+
+
+def _one_way(case: Case) -> Iterator[Cell]:
+    progress(f"GPU: {case.name}")
+    with _full_tier(case) as [(work, bound)]:
+        link = Link(work)
+        turns = {_OWN: bound.round_trip, _LINK: link.round_trip}
+        if case in _SMALL_BLOCKS:
+            turns[_LOOP] = partial(block_loop, work, link.host)
+        results = medians(turns, _ROUNDS)
     for measure, figures in results.items():
-        what, limits = f"{torch.cuda.get_device_name()}: {measure}", {_LIMIT: figures[_LIMIT]}
-        goal, met = "≥ 85% of the limit", figures["kvkeep"] >= 0.85 * figures[_LIMIT]
-        indexing = {"torch indexing": figures["torch indexing"]}
-        rows.append(Cell(what, "GB/s", figures["kvkeep"], limits=limits, goal=goal, met=met))
-        rows.append(
-            Cell(f"{what}, copies alone", "GB/s", figures["copies alone"], indexing, limits)
-        )
-    return rows
+        own, limit = figures.pop(_OWN), figures.pop(_LINK)
+        met = own >= max(_SHARE * limit, 2 * figures.get(_LOOP, 0))
+        yield Cell(case.name, "GB/s", own, figures, {_LINK: limit}, "", met, column=measure.title())
 
 
-def _plain_copy(work: Workload, host: torch.Tensor, device: torch.Tensor) -> dict[str, float]:
-    return {
-        "save": work.rate(lambda: host.copy_(device)),
-        "load": work.rate(lambda: device.copy_(host)),
-    }
+def _both_ways() -> Cell:
+    with _full_tier(HEADLINE, 2) as [(work, reader), (written, writer)]:
+
+        def both() -> None:
+            saving = writer.begin_save(written.requests[0])
+            reader.load()
+            saving.result()
+
+        def own() -> dict[str, float]:
+            work.timed_save(reader.save)
+            written.renew()
+            one_way = work.timed_load(both)
+            written.timed_load(writer.load)
+            return {"each way": one_way}
+
+        figures = medians({_OWN: own, _LINK: Link(work).both_ways}, _ROUNDS)["each way"]
+    return _near_limit("Both directions at once, each", figures.pop(_OWN), figures)
 
 
-def _mover_alone(mover: Mover, work: Workload, host: torch.Tensor) -> dict[str, float]:
-    """With no keys and no index, which tells a slow transfer from slow bookkeeping."""
-    rows = host.numpy().reshape(len(work.source), -1)
-    step = mover.batch_bytes // rows.shape[1]
+def _from_disk() -> Cell:
+    work = Workload.of(HEADLINE, device())
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Store(Path(folder, "store"), work.tier_bytes) as store,
+        Store(Path(folder, "store"), work.tier_bytes, disk=0) as memory_alone,
+    ):
+        bound = Bound(store, work)
 
-    def move(copy: Callable[..., None], blocks: list[int]) -> None:
-        table, fence = np.array(blocks), mover.fence()
-        pieces = [Piece(table[at:][:step], rows[at:][:step]) for at in range(0, len(rows), step)]
-        list(pool.map(lambda piece: copy([piece], fence), pieces))
+        def own() -> dict[str, float]:
+            store.clear()
+            work.timed_save(bound.save)
+            memory_alone.clear()
+            drop_page_cache(store.settings.dir)
+            return {"load": work.timed_load(bound.load)}
 
-    with ThreadPoolExecutor(THREADS) as pool:
-        return {
-            "save": work.timed_save(lambda: move(mover.gather, work.source)),
-            "load": work.timed_load(lambda: move(mover.scatter, work.target)),
-        }
+        disk = Device(work.bytes, Path(folder, "device")).rounds(work.bytes)
+        figures = medians({_OWN: own, _LINK: Link(work).round_trip} | disk, 3)["load"]
+    limit = min(figures[_LINK], max(figures[name] for name in disk))
+    return _near_limit("From disk to the GPU", figures[_OWN], {"device or link": limit})
+
+
+def _beside_decoding() -> Cell:
+    with _full_tier(HEADLINE) as [(work, bound)]:
+        loop = DecodeLoop()
+
+        def transfer() -> None:  # without `renew` and `verify`, whose kernels would count too
+            request = work.requests[0]._replace(tokens=new_tokens(work.length))
+            bound.begin_save(request).result()
+            bound.load([request])
+
+        def beside() -> dict[str, float]:
+            with meanwhile(transfer):
+                figures = loop.steps()
+            work.verify()
+            return figures
+
+        ms = medians({_OWN: beside, "alone": loop.steps}, 5)["ms"]
+    own, goal = ms.pop(_OWN), "Under 3% slower"
+    what, met = "A decode step beside transfers", own < 1.03 * ms["alone"]
+    return Cell(what, "ms", own, limits=ms, goal=goal, met=met, less_is_better=True)
+
+
+def _staging() -> Cell:
+    work = Workload.of(cases.LONGEST, device())
+    with tempfile.TemporaryDirectory() as folder, Store(folder, work.tier_bytes, disk=0) as store:
+        with peak_memory() as peak:
+            bound = Bound(store, work)
+            bound.save()
+            bound.load()
+        work.verify()
+    what = f"GPU memory to save and load {work.bytes >> 20:,} MiB"
+    return Cell.at_most(_STAGING_MIB, "MiB", what, peak[0] / 2**20)
+
+
+def _near_limit(what: str, own: float, limits: dict[str, float]) -> Cell:
+    return Cell(what, "GB/s", own, limits=limits, met=own >= _SHARE * max(limits.values()))

@@ -1,16 +1,22 @@
 """What the hardware does with no cache in the way, in GB/s."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.contest import Round
 from benchmarks.profiles import seconds
-from benchmarks.workload import THREADS
+from kvkeep import machine
 from kvkeep.arrays import Bytes
 from kvkeep.tiers.region import Region
+
+THREADS = min(machine.cores(), 8)
+"""As many as kvkeep copies with. Peers and limits get the same."""
 
 _PIECE = 64 << 10  # one layer of one block
 _REQUEST = 8 << 20
@@ -19,19 +25,23 @@ _REQUEST = 8 << 20
 class Memcpy:
     def __init__(self, size: int) -> None:
         self._source, self._target = (_huge_pages(size).reshape(-1, _PIECE) for _ in range(2))
-        self._shares = list(zip(*map(_split, (self._target, self._source)), strict=True))
 
-    def whole(self) -> dict[str, float]:
+    def rounds(self, size: int) -> dict[str, Round]:
+        """Of `size` bytes at most."""
+        return {"memcpy": partial(self.whole, size), "in pieces": partial(self.in_pieces, size)}
+
+    def whole(self, size: int | None = None) -> dict[str, float]:
         """One copy a thread, for which libc bypasses the CPU's caches."""
-        return self._copy(self._shares)
+        return self._copy(size, 1)
 
-    def in_pieces(self) -> dict[str, float]:
+    def in_pieces(self, size: int | None = None) -> dict[str, float]:
         """Copies as long as a paged cache allows, which go through the CPU's caches."""
-        # In reversed order, NumPy cannot merge the rows into one copy.
-        return self._copy([(target, source[::-1]) for target, source in self._shares])
+        return self._copy(size, -1)  # in reversed order, NumPy cannot merge the rows into one copy
 
-    def _copy(self, shares: list[tuple[Bytes, Bytes]]) -> dict[str, float]:
-        rate = _rate(self._source.size, THREADS, lambda share: np.copyto(*share), shares)
+    def _copy(self, size: int | None, order: int) -> dict[str, float]:
+        target, source = (rows[: size and size // _PIECE] for rows in (self._target, self._source))
+        shares = zip(_split(target), (rows[::order] for rows in _split(source)), strict=True)
+        rate = _rate(source.size, THREADS, lambda share: np.copyto(*share), list(shares))
         return {"save": rate, "load": rate}
 
 
@@ -42,24 +52,31 @@ class Device:
         self._data, self._path = _huge_pages(size), path
         path.write_bytes(self._data.data)
 
-    def round_trip(self, in_flight: int) -> dict[str, float]:
+    def rounds(self, size: int) -> dict[str, Round]:
+        """Of `size` bytes at most."""
+        return {f"device, {n} in flight": partial(self.round_trip, n, size) for n in (4, 16)}
+
+    def round_trip(self, in_flight: int, size: int | None = None) -> dict[str, float]:
+        data = self._data[: size and size // _PIECE * _PIECE]
         fd = os.open(self._path, os.O_RDWR | os.O_DIRECT)
         try:
             os.fsync(fd)
             return {
-                "save": self._each_request(os.pwritev, fd, in_flight),
-                "load": self._each_request(os.preadv, fd, in_flight),
+                "save": self._each_request(partial(os.pwritev, fd), data, in_flight),
+                "load": self._each_request(partial(os.preadv, fd), data, in_flight),
             }
         finally:
             os.close(fd)
 
-    def _each_request(self, call: Callable[..., int], fd: int, in_flight: int) -> float:
+    def _each_request(self, call: Callable[..., int], data: Bytes, in_flight: int) -> float:
+        step = min(_REQUEST, len(data) // in_flight)
+
         def request(offset: int) -> None:
-            buffer = self._data[offset:][:_REQUEST]
-            if call(fd, [buffer], offset) != len(buffer):
+            buffer = data[offset:][:step]
+            if call([buffer], offset) != len(buffer):
                 raise OSError(f"a request to {self._path} was cut short")
 
-        return _rate(len(self._data), in_flight, request, range(0, len(self._data), _REQUEST))
+        return _rate(len(data), in_flight, request, range(0, len(data), step))
 
 
 def _huge_pages(size: int) -> Bytes:
@@ -75,4 +92,5 @@ def _split(rows: Bytes) -> list[Bytes]:
 
 def _rate(size: int, threads: int, task: Callable[..., None], items: Iterable[object]) -> float:
     with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(time.sleep, [0.002] * threads))  # starts them
         return size / 1e9 / seconds(lambda: list(pool.map(task, items)))

@@ -1,40 +1,28 @@
-"""Saves and loads in a full memory tier."""
+"""The memory tier.
 
-import tempfile
+The headline is one request of 4,096 tokens of Llama-3-8B's KV (512 MiB) in shuffled blocks of 16,
+through `Store.bind`. Each other row changes one thing. kvkeep's tier is full, so that saves evict.
+The limit is the better of two kinds of `memcpy`, on as many threads as kvkeep copies with.
+
+The peer is LMCache 0.5.6: its server, driven by the adapters of its vLLM connector, with an empty
+pool. It stores nothing under 256 tokens, and is given the hybrid as full attention: each contender
+is credited with the bytes that it moves. "Lent a copier" is its in-process engine with a one-pass
+copy that the benchmark supplies. That shows what is within reach, but no user can run it.
+
+A store that has just opened touches its memory for the first time, which the peers did before they
+were timed. Beside writes, 100 prompts of 256 tokens of SmolLM2's KV are loaded one by one, each
+just after a save of that size has been submitted.
+"""
 
 from benchmarks import peers
-from benchmarks.bound import Bound
-from benchmarks.contest import medians
+from benchmarks.cases import FULL, HEADLINE, JUST_OPENED, ROOM
 from benchmarks.limits import Memcpy
 from benchmarks.report import Cell
-from benchmarks.workload import Workload
-from kvkeep import Store
-
-_ROUNDS = 9
+from benchmarks.wide import POOL_BYTES, Wide
 
 
 def run() -> list[Cell]:
-    work = Workload()
-    memcpy = Memcpy(work.bytes)
-    limits = {"memcpy": memcpy.whole, "memcpy of 64 KiB pieces": memcpy.in_pieces}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Store(folder, memory=work.tier_bytes, disk=0) as store,
-        peers.lmcache("memory", work.length) as rivals,
-    ):
-        results = medians({"kvkeep": Bound(store, work).round_trip} | rivals | limits, _ROUNDS)
-    rows = []
-    for measure, figures in results.items():
-        limit = max(figures[name] for name in limits)
-        rows.append(
-            Cell(
-                f"Memory {measure}",
-                "GB/s",
-                figures["kvkeep"],
-                peers={name: figures[name] for name in rivals},
-                limits={name: figures[name] for name in limits},
-                goal=f"≥ 2× {peers.LMCACHE}, or ≥ 85% of memcpy",
-                met=figures["kvkeep"] >= min(2 * figures[peers.LMCACHE], 0.85 * limit),
-            )
-        )
-    return rows
+    with peers.kvkeep() as own, peers.lmcache("memory", POOL_BYTES) as lmcache:
+        columns, states = {"save": "Save", "load": "Load"}, (FULL, ROOM, JUST_OPENED)
+        limits = Memcpy(HEADLINE.bytes).rounds
+        return Wide("memory", columns, states, own, [lmcache.rounds], limits).cells()

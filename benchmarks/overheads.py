@@ -1,35 +1,32 @@
-"""What a store costs beside its copies: lookups, opening, and memory beyond its budget."""
+"""Overheads.
 
-import multiprocessing
+What a store costs beside its copies: lookups, opening, and memory beyond its budget.
+"""
+
 import re
-import statistics
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.bound import Bound
-from benchmarks.profiles import seconds
-from benchmarks.report import Cell, progress
+from benchmarks.profiles import median, milliseconds
+from benchmarks.report import Cell, sized
 from benchmarks.workload import Workload
 from kvkeep import Store
 
-_TOKENS = 32_768
+_TOKENS = sized(32_768, 512)
 _SMALL_TIER = 256 << 20
 
 
 def run() -> list[Cell]:
-    progress(f"saving and loading {_TOKENS:,} tokens")
-    # In a new process, whose peak memory owes nothing to other benchmarks.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        rows = process.submit(_long_prompt, _TOKENS).result()
+    rows = _long_prompt(_TOKENS)
     for memory, disk in (("64MiB", "256MiB"), ("1TiB", "1PiB")):
         times = []
         for _ in range(5):
             with tempfile.TemporaryDirectory() as folder:
                 times.append(_opening(folder, memory, disk))
         what = f"Opening a new store, budgets {memory} and {disk}"
-        rows.append(_at_most(100, "ms", what, statistics.median(times)))
+        rows.append(Cell.at_most(100, "ms", what, median(times)))
     return rows
 
 
@@ -45,10 +42,10 @@ def _long_prompt(tokens: int) -> list[Cell]:
         beyond = (_process_bytes("VmHWM") - before - _SMALL_TIER) / 2**20
         work.verify()
         what = f"Memory beyond a tier of {_SMALL_TIER >> 20} MiB, prompt of {work.bytes >> 20} MiB"
-        rows = [_at_most(256, "MiB", what, beyond)]
+        rows = [Cell.at_most(256, "MiB", what, beyond)]
 
-        opening = statistics.median(_opening(folder, None, room) for _ in range(5))
-        rows.append(_at_most(100, "ms", "Opening the store that holds that prompt", opening))
+        opening = median(_opening(folder, None, room) for _ in range(5))
+        rows.append(Cell.at_most(100, "ms", "Opening the store that holds that prompt", opening))
 
         with Store(folder, memory=work.bytes, disk=room) as store:
             bound = Bound(store, work)
@@ -62,22 +59,18 @@ def _long_prompt(tokens: int) -> list[Cell]:
 def _lookup(case: str, lookup: Callable[[list[int]], int], tokens: list[int], stored: int) -> Cell:
     if (found := lookup(tokens)) != stored:
         raise AssertionError(f"a lookup found {found} tokens, not {stored}")
-    time = statistics.median(seconds(lambda: lookup(tokens)) for _ in range(101))
-    return _at_most(5, "ms", f"Lookup of {len(tokens):,} tokens, {case}", time * 1e3)
+    time = median(milliseconds(lambda: lookup(tokens)) for _ in range(101))
+    return Cell.at_most(5, "ms", f"Lookup of {len(tokens):,} tokens, {case}", time)
 
 
 def _opening(folder: str, memory: str | None, disk: int | str) -> float:
     opened = []
-    time = seconds(lambda: opened.append(Store(folder, memory, disk)))
+    time = milliseconds(lambda: opened.append(Store(folder, memory, disk)))
     opened[0].close()
-    return time * 1e3
+    return time
 
 
 def _process_bytes(field: str) -> int:
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) << 10
-
-
-def _at_most(limit: int, unit: str, what: str, figure: float) -> Cell:
-    return Cell(what, unit, figure, goal=f"≤ {limit}", met=figure <= limit)

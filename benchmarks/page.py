@@ -11,7 +11,18 @@ from benchmarks.tables import tables
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
 NEEDS_A_GPU = "gpu"
 
-_FIRST = ("memory", "disk", "overheads", "engine_thread", "transformers", "vllm", "sglang")
+_FIRST = (
+    "memory",
+    "disk",
+    "overheads",
+    "engine_thread",
+    "transformers",
+    "vllm",
+    "sglang",
+    "commands",
+    "remote_redis",
+    "remote_s3",
+)
 _OPENING = """\
 # Performance
 

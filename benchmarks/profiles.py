@@ -15,7 +15,7 @@ from benchmarks.report import number
 from kvkeep import machine
 
 _NEGLIGIBLE = 0.03  # of the CPU time
-_DEVICE_TICK = 0.01  # seconds; the kernel counts a device's busy time no finer
+_TICKS = 0.02  # seconds; the kernel only samples its own time and a device's
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,10 @@ class Profile:
             for name, spent in self.stages.most_common()
             if spent > _NEGLIGIBLE * cpu
         )
-        text = f"{_ms(self.wall)} ms; CPU {_ms(cpu)} ({stages}), {_ms(self.kernel)} in the kernel"
+        text = f"{_ms(self.wall)} ms; CPU {_ms(cpu)} ({stages})"
+        text += f", {_ms(self.kernel)} in the kernel" * (self.kernel > _TICKS)
         text += f"; cores {min(cpu / self.wall / machine.cores(), 1):.0%} busy"
-        return text + (f"; device busy {_ms(self.device)}" if self.device > _DEVICE_TICK else "")
+        return text + f"; device busy {_ms(self.device)}" * (self.device > _TICKS)
 
 
 class Figure(float):

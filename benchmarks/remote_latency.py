@@ -1,4 +1,8 @@
-"""What a link with 20 ms of added delay costs, in round trips: the added time over the delay."""
+"""A distant remote.
+
+What 20 ms of added delay costs a prompt of 32,768 tokens in 64 entries, in round trips: the added
+time over the delay.
+"""
 
 import random
 import statistics
@@ -8,27 +12,26 @@ import torch
 from benchmarks import servers
 from benchmarks.profiles import seconds
 from benchmarks.remotes import machine
-from benchmarks.report import Cell
+from benchmarks.report import Cell, sized
 from benchmarks.workload import BLOCK_TOKENS, Workload
 from kvkeep import Model
 
-_DELAY, _ROUNDS = 0.02, 5
-_TOKENS, _SAVED_AT_ONCE = 32768, 512  # 64 entries, and small, so that bandwidth plays no part
+_DELAY, _ROUNDS = 0.02, sized(5, 1)
+_TOKENS, _SAVED_AT_ONCE = sized(32768, 1024), 512  # small entries, so bandwidth plays no part
 _MODEL = Model("small-blocks", "none")
-_GOALS = {"Redis": {"lookup": 3, "miss": 3}, "S3": {}}
+_GOALS = {"Valkey": {"lookup": 3, "miss": 3}, "S3": {}}
 _A_FEW = 8
 
 
 def run() -> list[Cell]:
     rows = []
-    for name, start in {"Redis": servers.valkey, "S3": servers.seaweedfs}.items():
+    for name, start in {"Valkey": servers.valkey, "S3": servers.seaweedfs}.items():
         with start() as server:
             near, far = (_times(server, delay) for delay in (0, _DELAY))
         for what in near:
             trips, most = (far[what] - near[what]) / _DELAY, _GOALS[name].get(what, _A_FEW)
-            title = f"{name}, 32k tokens in 64 entries: {what}"
-            rows.append(Cell(title, "round trips", trips, goal=f"≤ {most}", met=trips <= most))
-            rows.append(Cell(f"{title}, no delay", "ms", near[what] * 1000))
+            profile = f"{near[what] * 1e3:.1f} ms without the delay, {far[what] * 1e3:.1f} with it"
+            rows.append(Cell.at_most(most, "round trips", f"{name} {what}", trips, profile=profile))
     return rows
 
 

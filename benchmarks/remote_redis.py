@@ -1,4 +1,9 @@
-"""Saves to Valkey until `flush` returns, and loads by another store."""
+"""Valkey.
+
+The headline is saved until `flush` returns, and loaded by another store. The server runs on
+loopback, on the same cores. The limit is a bare client, which neither checksums nor copies to or
+from an engine's blocks: here that work takes cores from the server.
+"""
 
 import redis
 

@@ -1,10 +1,13 @@
-"""Saves to SeaweedFS until `flush` returns, and loads by another store."""
+"""S3.
+
+The same with SeaweedFS, and 2,048 tokens.
+"""
 
 import obstore
 
 from benchmarks import servers
 from benchmarks.remotes import throughput
-from benchmarks.report import Cell
+from benchmarks.report import Cell, sized
 from benchmarks.workload import Workload
 
 
@@ -18,4 +21,4 @@ def run() -> list[Cell]:
         def get(name: str) -> int:
             return len(bucket.get(name).bytes())
 
-        return throughput("S3", server, Workload(2048), 8 << 20, put, get)
+        return throughput("S3", server, Workload(sized(2048, 512)), 8 << 20, put, get)

@@ -11,9 +11,11 @@ import numpy as np
 
 from benchmarks import peers, servers
 from benchmarks.bound import Bound
+from benchmarks.cases import Case
 from benchmarks.contest import Round, medians
+from benchmarks.limits import THREADS
 from benchmarks.report import Cell
-from benchmarks.workload import THREADS, Workload
+from benchmarks.workload import Workload
 from kvkeep import Store
 
 _ROUNDS = 3
@@ -49,17 +51,19 @@ def throughput(
             return {"save": saved, "load": work.rate(lambda: list(pool.map(get, names)))}
 
     limits = {f"bare client, {n} threads": partial(bare, n) for n in (THREADS, 8)}
+    work.servers = [process.pid for process in server.processes]
     with (
-        peers.lmcache(server.url, work.length) as lmcache,
+        peers.lmcache(server.url, work.tier_bytes) as host,
+        host.rounds(Case(name, tokens=work.length)) as lmcache,
         machine(url, work) as writer,
         machine(url, work) as reader,
     ):
-        turns = {"kvkeep": partial(own, writer, reader), peers.LMCACHE: lmcache[peers.LMCACHE]}
-        results = medians({n: on_an_empty_server(t) for n, t in (turns | limits).items()}, _ROUNDS)
-    rows = []
+        turns = {peers.KVKEEP: partial(own, writer, reader)} | lmcache | limits
+        results = medians({n: on_an_empty_server(t) for n, t in turns.items()}, _ROUNDS)
+    cells = []
     for measure, figures in results.items():
-        ours, peer, limit = figures["kvkeep"], figures[peers.LMCACHE], max(map(figures.get, limits))
-        goal, met = "≥ 2× LMCache, or ≥ 85% of a bare client", ours >= min(2 * peer, 0.85 * limit)
-        others = {peers.LMCACHE: peer}, {"bare client": limit}
-        rows.append(Cell(f"{name} {measure}", "GB/s", ours, *others, goal, met))
-    return rows
+        ours, bare_client = figures[peers.KVKEEP], max(map(figures.get, limits))
+        others = {peers.LMCACHE: figures[peers.LMCACHE]}, {"bare client": bare_client}
+        profile = f"{ours.profile}. The bare client: {bare_client.profile}"
+        cells.append(Cell.against(measure.capitalize(), "GB/s", ours, *others, profile=profile))
+    return cells

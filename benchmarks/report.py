@@ -1,6 +1,5 @@
 """What a benchmark returns."""
 
-import importlib
 import os
 import sys
 from collections.abc import Mapping
@@ -80,10 +79,6 @@ class Cell:
 
     def _best(self, figures: Mapping[str, float]) -> float | None:
         return (min if self.less_is_better else max)(figures.values(), default=None)
-
-
-def cells_of(benchmark: str) -> list[Cell]:
-    return importlib.import_module(f"benchmarks.{benchmark}").run()
 
 
 def sized(full: T, smoke: T) -> T:

@@ -1,8 +1,10 @@
 """The last result of each benchmark, from which the page and its chart are drawn."""
 
+import importlib
 import json
 import platform
 import re
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +21,11 @@ _NOISE = 0.85
 class Result:
     hardware: str
     cells: list[Cell]
+
+
+def measure(name: str) -> Result:
+    cells = importlib.import_module(f"benchmarks.{name}").run()
+    return Result(_hardware(), cells)
 
 
 def read(name: str) -> Result | None:
@@ -56,12 +63,14 @@ def regressions(last: Result, now: Result) -> list[str]:
     return found
 
 
-def hardware() -> str:
+def _hardware() -> str:
     files = machine.file_system(Path(tempfile.gettempdir()).resolve())
     kernel = ".".join(platform.release().split(".")[:2])
+    torch = sys.modules.get("torch")
+    gpu = f"{torch.cuda.get_device_name()}, " if torch and torch.cuda.is_initialized() else ""
     return (
-        f"{_processor()}, {machine.cores()} cores, {format_size(machine.memory_bytes())}, {files}, "
-        f"{platform.system()} {kernel}, Python {platform.python_version()}"
+        f"{gpu}{_processor()}, {machine.cores()} cores, {format_size(machine.memory_bytes())}, "
+        f"{files}, {platform.system()} {kernel}, Python {platform.python_version()}"
     )
 
 

@@ -49,6 +49,10 @@ class Process:
             self.kill()
             raise
 
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
     def pause(self) -> None:
         self._child.send_signal(signal.SIGSTOP)
 

@@ -1,11 +1,15 @@
-"""Time to the first token of `generate`: with a stored document, and with nothing stored."""
+"""Transformers.
+
+SmolLM2-135M-Instruct in bf16, which a CPU without instructions for it computes slowly. Times are to
+the first token of `generate`. The document has 4,096 tokens and the question 16, and each is asked
+in a new process. "By hand" restores the KV from a safetensors file that is in the page cache.
+"""
 
 import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import median
 
 import torch
 import transformers
@@ -14,13 +18,14 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.generation import BaseStreamer
 
 import kvkeep
-from benchmarks.report import Cell, progress
+from benchmarks.profiles import Figure, median, profiled
+from benchmarks.report import Cell, progress, sized
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOCUMENT_TOKENS, QUESTION_TOKENS = 4096, 16
-WARM_ROUNDS = 7
+DOCUMENT_TOKENS, QUESTION_TOKENS = sized(4096, 64), 16
+WARM_ROUNDS = sized(5, 1)
 # By the prompt's length. A miss adds a fixed time, so short prompts are the harder case.
-MISS_ROUNDS = {256: 6, 1024: 2}
+MISS_ROUNDS = sized({64: 8, 256: 6, 1024: 2}, {32: 1})
 
 
 class FirstToken(BaseStreamer):
@@ -44,9 +49,14 @@ def prompt(question: int) -> torch.Tensor:
 
 def first_token(model, ids: torch.Tensor, **options) -> float:
     """Milliseconds."""
-    streamer, started = FirstToken(), time.perf_counter()
-    model.generate(ids, max_new_tokens=1, do_sample=False, streamer=streamer, **options)
-    return (streamer.times[1] - started) * 1e3
+    streamer, started = FirstToken(), []
+
+    def generate() -> None:
+        started.append(time.perf_counter())
+        model.generate(ids, max_new_tokens=1, do_sample=False, streamer=streamer, **options)
+
+    profile = profiled(generate)
+    return Figure((streamer.times[1] - started[0]) * 1e3, profile)
 
 
 def load_model():
@@ -130,18 +140,28 @@ def run() -> list[Cell]:
         missed = {size: in_new_process(misses, size, count) for size, count in MISS_ROUNDS.items()}
 
     warm, attaching, hand = map(median, zip(*rounds, strict=True))
-    what = f"First token, {DOCUMENT_TOKENS:,} tokens on disk and {QUESTION_TOKENS} new, new process"
+    others = {"by hand": hand}, {}, "Within 15%, and 20× sooner than cold"
+    met, beside = warm <= min(1.15 * hand, cold / 20), {"cold": cold}
     return [
-        Cell(what, "ms", warm, {"cold": cold}, goal="≥ 20× sooner", met=warm * 20 <= cold),
-        Cell(what, "ms", warm, {"by hand": hand}, goal="within 15%", met=warm <= 1.15 * hand),
-        *(miss_row(length, pairs) for length, pairs in missed.items()),
-        Cell("Opening the store and attach, once a process", "ms", attaching),
+        Cell(
+            "The document from disk", "ms", warm, *others, met, beside=beside, less_is_better=True
+        ),
+        *(miss_cell(length, pairs) for length, pairs in missed.items()),
+        Cell(
+            "Opening the store and `attach`, once a process", "ms", attaching, less_is_better=True
+        ),
     ]
 
 
-def miss_row(length: int, pairs: list[tuple[float, float]]) -> Cell:
+def miss_cell(length: int, pairs: list[tuple[Figure, Figure]]) -> Cell:
     ours, theirs = map(median, zip(*pairs, strict=True))
-    what = f"First token, {length:,} tokens, nothing stored"
     return Cell(
-        what, "ms", ours, {"without kvkeep": theirs}, goal="≤ 3% later", met=ours <= 1.03 * theirs
+        f"Nothing stored, {length:,} tokens",
+        "ms",
+        ours,
+        limits={"without kvkeep": theirs},
+        goal="≤ 3% later",
+        met=ours <= 1.03 * theirs,
+        profile=f"{ours.profile}. Without kvkeep: {theirs.profile}",
+        less_is_better=True,
     )

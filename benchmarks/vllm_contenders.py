@@ -1,28 +1,38 @@
-"""vLLM alone, with kvkeep and with LMCache, each as its own server, for the `vllm_*` benchmarks."""
+"""vLLM alone, with kvkeep and with LMCache, each as its own server."""
 
 import json
 import random
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from benchmarks import envs
-from benchmarks.report import Cell, progress
+from benchmarks.peers import KVKEEP, LMCACHE, lmcache_command
+from benchmarks.profiles import seconds
+from benchmarks.report import number, progress
 from benchmarks.vllm_server import Server
 
-ALONE, KVKEEP, LMCACHE = "vLLM alone", "kvkeep", "LMCache"
-ALL = (ALONE, KVKEEP, LMCACHE)
+ALONE = "vLLM alone"
 
 # In float32, because a CPU without bfloat16 instructions takes ten times as long over that.
-_SERVE = "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32"
 _BYTES_A_TOKEN = 30 * 3 * 64 * 2 * 4
+_SERVE = (
+    "vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --max-model-len 4096"
+    f" --kv-cache-memory-bytes {8192 * _BYTES_A_TOKEN}"
+)
+_MEMORY_MIB = 512
+_GREEDY = {"temperature": 0, "ignore_eos": True}
 # The worker runs in the engine's process, as with one GPU. Otherwise the engine spins while it
 # waits, which on two cores makes times vary twofold.
 _ONE_WORKER = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 _SETTLING = 0.3  # seconds
+_REPORTING = 1.2  # seconds, within which a process reports its metrics
 
 
 class Reply(NamedTuple):
@@ -36,7 +46,7 @@ def prompt(seed: object, tokens: int) -> list[int]:
 
 
 def ask(server: Server, prompt: Sequence[int], tokens: int = 1) -> Reply:
-    options = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    options = _GREEDY | {"return_token_ids": True}
     stream = {"stream": True, "stream_options": {"include_usage": True}}
     body = {"model": "model", "prompt": prompt, "max_tokens": tokens} | options | stream
     started = time.perf_counter()
@@ -55,66 +65,86 @@ def settle() -> None:
     time.sleep(_SETTLING)
 
 
-def empty_own_cache(server: Server) -> None:
-    while not server.reset():  # LMCache holds blocks until a later step
+def finish(server: Server, prompts: list[list[int]], tokens: int = 1) -> float:
+    """The ms until all of them are answered."""
+    body = {"model": "model", "prompt": prompts, "max_tokens": tokens} | _GREEDY
+    return seconds(lambda: server.post("/v1/completions", **body)) * 1e3
+
+
+def crowd_out(name: str, server: Server) -> None:
+    """Empties vLLM's own prefix cache, but for the floor."""
+    while name != ALONE and not server.reset():  # LMCache holds blocks until a later step
         ask(server, [1])
 
 
-def warm_row(what: str, ms: dict[str, float]) -> Cell:
-    """The goal is to be at most half as far above the floor as LMCache, or else below both."""
-    ours, theirs = (ms[name] - ms[ALONE] for name in (KVKEEP, LMCACHE))
-    goal = (
-        "≤ half of LMCache's time above the floor" if theirs > 0 else "≤ LMCache (below the floor)"
-    )
-    peers, floor = {LMCACHE: ms[LMCACHE]}, {"vLLM's own hit": ms[ALONE]}
-    return Cell(what, "ms", ms[KVKEEP], peers, floor, goal, ours <= min(theirs / 2, theirs))
+@contextmanager
+def transfers(server: Server) -> Iterator[list[str]]:
+    """Leaves in its list how long kvkeep's saves and loads took meanwhile, by its own metrics."""
+    before, notes = _transfer_totals(server), []
+    yield notes
+    totals = _transfer_totals(server) - before
+    for (kind, total), count in totals.items():
+        if total == "count":
+            notes.append(f"kvkeep's {kind} takes {number(totals[kind, 'sum'] / count * 1e3)} ms")
+
+
+def _transfer_totals(server: Server) -> Counter[tuple[str, str]]:
+    time.sleep(_REPORTING)
+    totals: Counter[tuple[str, str]] = Counter()
+    for family in text_string_to_metric_families(server.get("/metrics")):
+        for name, labels, value, *_ in family.samples:
+            if family.name == "kvkeep_transfer_seconds":
+                totals["{tier} {operation}".format(**labels), name.rpartition("_")[2]] += value
+    return totals
+
+
+class Contender(Server):
+    """With whatever else must end when it does."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self._companions, command = ExitStack(), _SERVE.split()
+        if name == KVKEEP:
+            command = ["kvkeep", "run", *command]
+        elif name == LMCACHE:
+            port = self._companions.enter_context(_lmcache_server(folder))
+            command += ["--kv-transfer-config", _lmcache_connector(port)]
+        store = {"KVKEEP_DIR": str(folder / "kvkeep"), "KVKEEP_MEMORY": f"{_MEMORY_MIB}MiB"}
+        super().__init__(command, folder / f"{name}.log", **store | _ONE_WORKER)
+
+    def stop(self) -> int:
+        with self._companions:
+            return super().stop()
+
+
+def stop(servers: Mapping[str, Server], names: Iterable[str]) -> None:
+    for end in (Contender.terminate, Contender.stop):
+        for name in names:
+            end(servers[name])
 
 
 @contextmanager
-def serving(
-    folder: Path, own_tokens: dict[str, int], *, memory_mib: int = 1024, lmcache_disk: bool = False
-) -> Iterator[dict[str, Server]]:
-    """Starts the contenders named in `own_tokens`, with that much room in vLLM's own cache.
-
-    kvkeep always writes to disk too, as it does by default.
-    """
-    with ExitStack() as stack:
-        servers = {}
-        for name, tokens in own_tokens.items():
-            room = f"--kv-cache-memory-bytes {tokens * _BYTES_A_TOKEN}"
-            command = f"{_SERVE} {room} --max-model-len {min(tokens - 128, 4096)}".split()
-            if name == KVKEEP:
-                command = ["kvkeep", "run", *command]
-            elif name == LMCACHE:
-                port = stack.enter_context(_lmcache_server(folder, memory_mib, lmcache_disk))
-                command += ["--kv-transfer-config", _lmcache_connector(port)]
-            store = {"KVKEEP_DIR": str(folder / "kvkeep"), "KVKEEP_MEMORY": f"{memory_mib}MiB"}
-            servers[name] = Server(command, folder / f"{name}.log", **store | _ONE_WORKER)
-            stack.push(servers[name])
-        stack.callback(lambda: [server.terminate() for server in servers.values()])
+def serving(folder: Path, names: Sequence[str]) -> Iterator[dict[str, Server]]:
+    servers = {}
+    try:
+        for name in names:
+            servers[name] = Contender(name, folder)
         for name, server in servers.items():
             server.wait_until_ready()
             progress(f"{name} is up")
         for _ in range(2):  # the first prefill, save and load each have one-off costs
-            for server in servers.values():
-                empty_own_cache(server)
+            for name, server in servers.items():
+                crowd_out(name, server)
                 ask(server, prompt("warm-up", 260))
             settle()
         yield servers
+    finally:
+        stop(servers, servers)
 
 
 @contextmanager
-def _lmcache_server(folder: Path, memory_mib: int, disk: bool) -> Iterator[int]:
-    port = envs.free_port()
-    command = (
-        f"lmcache server --host 127.0.0.1 --port {port} --http-host 127.0.0.1"
-        f" --http-port {envs.free_port()} --l1-size-gb {memory_mib / 1024} --no-l1-use-lazy"
-        " --eviction-policy LRU --supported-transfer-mode engine_driven"
-        f" --shm-name lmcache_{port} --disable-observability"
-    ).split()
-    if disk:
-        files = {"type": "fs_native", "base_path": str(folder / "lmcache")}
-        command += ["--l2-adapter", json.dumps(files)]
+def _lmcache_server(folder: Path) -> Iterator[int]:
+    port, files = envs.free_port(), {"type": "fs_native", "base_path": str(folder / "lmcache")}
+    command = lmcache_command(port, envs.free_port(), _MEMORY_MIB << 20, files)
     with (
         (folder / "lmcache-server.log").open("w") as log,
         subprocess.Popen(command, env=envs.variables("vllm"), stdout=log, stderr=log) as process,

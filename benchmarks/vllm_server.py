@@ -76,6 +76,10 @@ class Server:
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         return _DIRECT.open(request, timeout=300)
 
+    def get(self, path: str) -> str:
+        with _DIRECT.open(self.url + path, timeout=300) as response:
+            return response.read().decode()
+
     def post(self, path: str, **body: object) -> str:
         with self.open(path, **body) as response:
             return response.read().decode()
