@@ -1,6 +1,7 @@
 """Real servers from `.envs/servers`, on loopback, for tests and benchmarks."""
 
 import json
+import math
 import queue
 import signal
 import socket
@@ -178,14 +179,21 @@ def bare_bucket(url: str) -> obstore.store.S3Store:
 
 
 @contextmanager
-def delayed(port: int, seconds: float) -> Iterator[int]:
-    """A port that leads to `port`, and adds `seconds` to every round trip."""
+def delayed(port: int, seconds: float, rate: float = math.inf) -> Iterator[int]:
+    """A port that leads to `port`, and adds `seconds` to every round trip.
+
+    All its connections share `rate` bytes a second.
+    """
+    turn, free_at = threading.Lock(), 0.0
     sockets = [listener := socket.create_server((HOST, 0), backlog=256)]
 
     def receive(source: socket.socket, held: queue.SimpleQueue) -> None:
+        nonlocal free_at
         with suppress(OSError):
             while chunk := source.recv(1 << 20):
-                held.put((time.monotonic() + seconds / 2, chunk))
+                with turn:
+                    free_at = max(free_at, time.monotonic()) + len(chunk) / rate
+                    held.put((free_at + seconds / 2, chunk))
         held.put(None)
 
     def send(target: socket.socket, held: queue.SimpleQueue) -> None:

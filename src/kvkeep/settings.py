@@ -33,6 +33,8 @@ class Settings:
     """Seconds after its last use at which an entry goes."""
     wait: bool = False
     """Whether to load even when recomputing would be quicker."""
+    compress: bool | None = None
+    """None leaves it to each tier, which does where that makes it faster."""
     disable: bool = False
 
     @classmethod
@@ -109,6 +111,14 @@ def _switch(value: object) -> bool:
         raise ValueError(f"{value!r} is neither on nor off: write 1 or 0") from None
 
 
+def _when(value: object) -> bool | None:
+    words, word = {"auto": None, "always": True, "never": False}, str(value).strip().lower()
+    try:
+        return words[word] if word in words else _switch(value)
+    except ValueError:
+        raise ValueError(f"{value!r} is not a choice: write auto, always or never") from None
+
+
 def _remote(value: object) -> str | None:
     if not isinstance(value, str):
         raise ValueError(f"a URL must be a string, not {type(value).__name__}")
@@ -134,5 +144,6 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "write_limit": _size,
     "ttl": _span,
     "wait": _switch,
+    "compress": _when,
     "disable": _switch,
 }

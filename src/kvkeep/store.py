@@ -30,7 +30,8 @@ class Store:
     Budgets are bytes or text such as "2GiB", and 0 turns a tier off. What is not given comes from
     `KVKEEP_*` variables, then from the settings file, then from what the machine has.
     `remote` is the URL of storage that machines share, and `key` encrypts what leaves memory.
-    docs/eviction.md describes `policy`, `write_limit`, `ttl` and `wait`.
+    docs/eviction.md describes `policy`, `write_limit`, `ttl` and `wait`, and docs/compression.md
+    `compress`.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Store:
         write_limit: int | str | None = None,
         ttl: float | str | None = None,
         wait: bool | None = None,
+        compress: bool | str | None = None,
     ) -> None:
         self.settings = Settings.resolve(
             dir=dir,
@@ -56,6 +58,7 @@ class Store:
             write_limit=write_limit,
             ttl=ttl,
             wait=wait,
+            compress=compress,
         )
         self._closed = False
         # By process id, because neither threads nor locks survive a fork.
@@ -86,7 +89,7 @@ class Store:
         return BoundCache(partial(self.open, model), layers, block_tokens, block_axis, kinds or {})
 
     def open(self, model: Model, layout: Layout) -> Cache:
-        """The cache under `bind`, for engine adapters: see docs/architecture.md."""
+        """The cache under `bind`, for engine adapters: see docs/extending.md."""
         cache = Cache(self._runtime, model, layout)
         log.info("kvkeep: %s for %s", self._runtime(), model)
         return cache

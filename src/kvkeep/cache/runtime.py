@@ -47,7 +47,7 @@ class Runtime:
         self.faults, folder = Faults(self.metrics), Folder(settings.dir)
         self.seal, self.remote = seal_for(settings.key), None
         if settings.remote and not settings.disable:
-            self.remote = RemoteTier(settings.remote, self.seal, self.faults)
+            self.remote = RemoteTier(settings.remote, self.seal, self.faults, settings.compress)
         memory, disk = settings.memory, settings.disk
         if settings.disable or (visiting and not settings.dir.exists()):
             memory = disk = 0
@@ -72,6 +72,7 @@ class Runtime:
             dispatcher.submit,
             ttl=ttl,
             write_limit=settings.write_limit,
+            compress=settings.compress,
         )
         self.write_behind = WriteBehind(self.memory, self.disk, dispatcher, self.faults)
         self.tiers, self.pins = (self.memory, self.disk), Pins(folder)

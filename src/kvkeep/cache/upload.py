@@ -79,7 +79,7 @@ class Upload:
         return slot if parcel.intact() else None  # if not, no signpost ever leads to it
 
     def _record(self, lane: Lane, slots: Sequence[Slot], seconds: float) -> None:
-        size = sum(slot.entry.size for slot in slots)
+        size = sum(slot.size for slot in slots)
         self._metrics.count(Counter.WRITTEN_BYTES, size, lane.namespace, self._remote.name)
         if not self.written:
             self._metrics.time(seconds, lane.namespace, "save", self._remote.name)

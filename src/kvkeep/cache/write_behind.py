@@ -182,22 +182,23 @@ class WriteBehind:
     def _checksum(self, write: Write) -> Callable[[], Sealed] | None:
         if write.filled and not write.filled.result():
             return None
-        return self._disk.seal.prepare(write.entry, write.data())
+        return self._disk.prepare(write.entry, write.data())
 
-    def _write(self, slot: Slot, prepared: Future[Callable[[], Sealed] | None]) -> bool:
-        if sealed := prepared.result():
-            self._disk.write(slot, *sealed())
-        return sealed is not None
+    def _write(self, slot: Slot, prepared: Future[Callable[[], Sealed] | None]) -> Slot | None:
+        sealed = prepared.result()
+        return self._disk.write(slot, *sealed()) if sealed else None
 
-    def _commit(self, ticket: Ticket, write: Write, slot: Slot, drafted: Future[bool]) -> None:
+    def _commit(
+        self, ticket: Ticket, write: Write, slot: Slot, drafted: Future[Slot | None]
+    ) -> None:
         written = False
         try:
             with self._disk.writing():
                 # A slot that left memory meanwhile may have given the file another entry's bytes.
-                if drafted.result() and (
+                if (draft := drafted.result()) and (
                     write.source is None or self._memory.surviving([write.source.id])
                 ):
-                    written = self._disk.commit(slot)
+                    written = self._disk.commit(draft)
         finally:
             if not written:
                 self._disk.release([slot])

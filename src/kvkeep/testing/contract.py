@@ -86,6 +86,17 @@ class TierContract:
         assert open_().bind([target], MODEL, 1).load(tokens, range(9)).result() == 9
         assert torch.equal(source, target)
 
+    @pytest.mark.parametrize("key", [None, KEY])
+    def test_compressed_and_plain_entries_make_one_hit(self, open_: Open, key: str | None) -> None:
+        source = torch.randn(24, 99_999).bfloat16()
+        target, tokens = torch.zeros_like(source), list(range(24))
+        for length, compress in ((12, "always"), (16, "never"), (24, "always")):
+            store = open_(key=key, compress=compress)
+            store.bind([source], MODEL, 1).save(tokens[:length], range(24)).result()
+            assert store.flush() == 0
+        assert open_(key=key).bind([target], MODEL, 1).load(tokens, range(24)).result() == 24
+        assert torch.equal(source, target)
+
     def test_stores_that_save_at_once(self, open_: Open) -> None:
         stores = [open_() for _ in range(3)]
         prompts = [branch(prompt(1, 30), 30, seed, 5) for seed in (2, 3, 4)]

@@ -53,8 +53,8 @@ def check(disk: DiskTier, *, fix: bool, advance: Callable[[int], object]) -> Fin
             if fix:
                 disk.discard(slot)
         findings.entries += 1
-        findings.bytes += slot.entry.size
-        advance(slot.entry.size)
+        findings.bytes += slot.size
+        advance(slot.size)
     return findings
 
 
@@ -62,10 +62,10 @@ def _is_sound(path: Path, slot: Slot, staging: Staging, own: Seal) -> bool:
     """An entry under another key passes, since nothing here can tell."""
     data, give_back = staging.take(slot.entry.size, timeout=0)
     try:
-        trailer = files.read_file(path, data)
-        _, encrypted, _ = files.decode_trailer(trailer)
-        seal = own if encrypted else Seal()
-        return bool(seal.open(slot.entry, data, seal.proof(slot.entry, trailer)).all())
+        trailer = files.read_file(path, data[: slot.size])
+        _, flags, _ = files.decode_trailer(trailer)
+        seal = own if flags & files.ENCRYPTED else Seal()
+        return bool(seal.open(slot.entry, data, seal.proof(slot.entry, trailer), slot.size).all())
     except (OSError, ValueError) as error:
         return isinstance(error, files.ForeignFileError)
     finally:

@@ -15,13 +15,14 @@ from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
 from kvkeep.policy.wear import Allowance
 from kvkeep.tiers import files
+from kvkeep.tiers.compression import Compression
 from kvkeep.tiers.database import DamagedDatabaseError
 from kvkeep.tiers.entry import Entry, Selection, Slot
 from kvkeep.tiers.folder import Folder, Quota, file_size
 from kvkeep.tiers.healing import HealingDatabase
 from kvkeep.tiers.index import Index
 from kvkeep.tiers.pins import Pins
-from kvkeep.tiers.seal import Seal
+from kvkeep.tiers.seal import Seal, Sealed
 from kvkeep.tiers.tables import schema
 from kvkeep.tiers.tier import Tier
 from kvkeep.tiers.use import Use, new_stamp
@@ -43,10 +44,12 @@ class DiskTier(Tier):
         *,
         ttl: float | None = None,
         write_limit: int | None = None,
+        compress: bool | None = None,
     ) -> None:
         """`later` runs a call in the background, ahead of any write that follows."""
         super().__init__(faults, wanted=budget != 0)
         self.folder, self.seal = Folder(store), seal
+        self._compression = Compression(self.name, compress)
         self._asked, self._later, self._ttl, self._write_limit = budget, later, ttl, write_limit
         self._ledger = HealingDatabase(self.folder, "ledger.db", self._schema, self._join)
         self._behind = False
@@ -83,19 +86,28 @@ class DiskTier(Tier):
 
     # Writing and reading come in steps, so that the threads which feed the device do nothing else.
 
-    def write(self, slot: Slot, data: Bytes, trailer: bytes) -> None:
-        """Drafts a reserved slot's file. Raises OSError."""
-        files.write_file(self.folder.draft(slot.id), data, trailer)
+    def prepare(self, entry: Entry, data: Bytes) -> Callable[[], Sealed]:
+        return self.seal.prepare(entry, data, self._compression.shrink)
+
+    def write(self, slot: Slot, data: Bytes, trailer: bytes) -> Slot:
+        """Drafts a reserved slot's file, and returns the slot to commit. Raises OSError."""
+        with self._compression.writes.timing(len(data)):
+            files.write_file(self.folder.draft(slot.id), data, trailer)
+        return slot.resized(len(data))
 
     def commit(self, slot: Slot) -> bool:
         """Names and publishes a draft. Raises OSError."""
+        if slot.saved and self._index:
+            self._index.shrink(slot, Quota.refund)
         self.folder.draft(slot.id).rename(self.folder.file(slot.id))
         return self.publish([slot])
 
     def read(self, slot: Slot, data: Bytes) -> bytes | None:
         """Fills `data`, which is not to be trusted until `verify` has seen the result."""
         try:
-            return self.seal.proof(slot.entry, files.read_file(self.folder.file(slot.id), data))
+            with self._compression.reads.timing(slot.size):
+                trailer = files.read_file(self.folder.file(slot.id), data[: slot.size])
+            return self.seal.proof(slot.entry, trailer)
         except (OSError, ValueError) as error:
             self._report_unreadable(slot, [0], error)
             if isinstance(error, files.ForeignFileError):
@@ -106,7 +118,7 @@ class DiskTier(Tier):
 
     def verify(self, slot: Slot, data: Bytes, proof: bytes) -> Mask:
         """Says which blocks are sound. The others are no longer offered."""
-        sound = self.seal.open(slot.entry, data, proof)
+        sound = self.seal.open(slot.entry, data, proof, slot.size)
         if not sound.all():
             self._report_unreadable(slot, np.flatnonzero(~sound).tolist(), "a checksum differs")
             if sound.any():
@@ -169,8 +181,8 @@ class DiskTier(Tier):
 
     def _count_read(self, ids: list[int]) -> None:
         with self._tolerating():
-            for _, _, entry in self._index.note_read(ids) if self._index else ():
-                self._metrics.count(Counter.READ_BACK_BYTES, entry.size, entry.namespace, self.name)
+            for slot in self._index.note_read(ids) if self._index else ():
+                self._count(Counter.READ_BACK_BYTES, slot)
 
     def _recycle(self, new: Sequence[Slot] = ()) -> None:
         with self.writing():
@@ -214,7 +226,7 @@ class DiskTier(Tier):
         stamp = new_stamp()  # one for all, so that tails still go first
         while batch := list(itertools.islice(found, _ADOPTED_AT_ONCE)):
             index.adopt(batch, stamp, Quota.charge)
-            total += sum(file_size(slot.entry.size) for slot in batch)
+            total += sum(file_size(slot.size) for slot in batch)
         index.raise_default_budget(total)  # any that was named went with the ledger
         index.adopt([], stamp, Quota.charge)
 
@@ -225,7 +237,8 @@ class DiskTier(Tier):
                 try:
                     if paths[id_] != self.folder.file(id_):
                         raise ValueError("the write was cut off")
-                    yield Slot(id_, 0, files.read_entry(paths[id_]))
+                    size = paths[id_].stat().st_size - files.TRAILER_BYTES
+                    yield Slot(id_, 0, files.read_entry(paths[id_])).resized(size)
                 except (OSError, files.ForeignFileError):
                     continue
                 except ValueError:

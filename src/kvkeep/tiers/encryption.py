@@ -13,7 +13,7 @@ from kvkeep.forks import no_fork
 from kvkeep.tiers import files
 from kvkeep.tiers.entry import Entry, whole_pages
 from kvkeep.tiers.scratch import scratch
-from kvkeep.tiers.seal import Seal, Sealed, Shrink
+from kvkeep.tiers.seal import Seal, Sealed, Shrink, unshrunk
 
 _IDENTITY_BYTES, _SALT_BYTES, _TAG_BYTES = 16, 32, 16  # the proof, in this order
 _PIECE_BYTES = 512 << 10  # stays in the processor's cache
@@ -33,9 +33,7 @@ class Encryption(Seal):
         self._key = hmac.digest(b"kvkeep", key.encode(errors="surrogateescape"), "sha256")
         self.identity = hmac.digest(self._key, b"identity", "sha256")[:_IDENTITY_BYTES]
 
-    def prepare(
-        self, entry: Entry, data: Bytes, shrink: Shrink = lambda data, _: data
-    ) -> Callable[[], Sealed]:
+    def prepare(self, entry: Entry, data: Bytes, shrink: Shrink = unshrunk) -> Callable[[], Sealed]:
         grain = whole_pages(entry.size // _SIZES)
         return lambda: self._encrypt(entry, shrink(data, grain))  # into that thread's own buffers
 

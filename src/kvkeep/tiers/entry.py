@@ -65,6 +65,16 @@ class Slot(NamedTuple):
     """Never used twice, so it is also the generation of the place."""
     place: int
     entry: Entry
+    saved: int = 0
+    """The bytes that compression took off the entry. Never any in memory."""
+
+    @property
+    def size(self) -> int:
+        """The bytes that it occupies, besides any trailer."""
+        return self.entry.size - self.saved
+
+    def resized(self, size: int) -> "Slot":
+        return self._replace(saved=self.entry.size - size)
 
 
 class Hit(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from kvkeep.arrays import Bytes
-from kvkeep.tiers.entry import PAGE, Entry, Slot
+from kvkeep.tiers.entry import PAGE, Entry
 from kvkeep.tiers.scratch import scratch
 
 VERSION = 1
@@ -29,16 +29,6 @@ _DIRECT: int = getattr(os, "O_DIRECT", 0)
 
 class ForeignFileError(ValueError):
     """A later release wrote it, or a store with another key: it is neither read nor removed."""
-
-
-def stored_size(slot: Slot) -> int:
-    """The bytes before the trailer, for a slot on disk or on a remote."""
-    return slot.place or slot.entry.size
-
-
-def holding(slot: Slot, size: int) -> Slot:
-    """The slot whose `stored_size` is `size`."""
-    return slot._replace(place=size if size < slot.entry.size else 0)
 
 
 def encode_trailer(entry: Entry, flags: int, proof: bytes) -> bytes:
@@ -85,8 +75,8 @@ def read_file(path: Path, data: Bytes) -> bytes:
 def read_entry(path: Path) -> Entry:
     with path.open("rb", buffering=0) as file:
         start = file.seek(max(path.stat().st_size - TRAILER_BYTES, 0))
-        entry, *_ = decode_trailer(file.read(TRAILER_BYTES))
-    if entry.size != start:
+        entry, flags, _ = decode_trailer(file.read(TRAILER_BYTES))
+    if start not in (range(PAGE, entry.size, PAGE) if flags & COMPRESSED else [entry.size]):
         raise ValueError("the file is not as long as its trailer says")
     return entry
 

@@ -95,13 +95,16 @@ class Quota:
     def give(self, slot: Slot) -> None:
         # Inside the transaction, so that no kill leaves an entry that the ledger does not count.
         self._folder.retire(slot.id)
-        self.state -= file_size(slot.entry.size)
+        self.state -= file_size(slot.size)
 
     def could_hold(self, size: int) -> bool:
         return file_size(size) <= self._limit
 
     def charge(self, slot: Slot) -> None:
-        self.state += file_size(slot.entry.size)
+        self.state += file_size(slot.size)
+
+    def refund(self, size: int) -> None:
+        self.state -= size
 
 
 def file_size(entry_size: int) -> int:

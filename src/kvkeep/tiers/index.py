@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -168,6 +169,16 @@ class Index:
     def let_go(self, ids: list[int]) -> None:
         with self._database.writing() as db:
             db.run(f"DELETE FROM holds WHERE entry IN {EACH}", ids)
+
+    def shrink(self, slot: Slot, refund: Callable[[Any, int], None]) -> None:
+        """Returns what compression saved of a reservation to the space and to the allowance."""
+        with self._accounting() as (db, space):
+            if tables.surviving(db, [slot.id]):
+                tables.shrink(db, slot)
+                refund(space, slot.saved)
+                allowance = allowance_in(db)
+                allowance.spent -= slot.saved
+                db.run("UPDATE tier SET wear = ?", list(astuple(allowance)))
 
     def publish(self, slots: Sequence[Slot]) -> None:
         with self._database.writing() as db:

@@ -15,14 +15,16 @@ Shrink = Callable[[Bytes, int], Bytes]
 """See `Compression.shrink`."""
 
 
+def unshrunk(data: Bytes, grain: int) -> Bytes:
+    return data
+
+
 class Seal:
     flags = 0
     identity = b""
     """Part of every namespace, so that stores with different keys never meet each other's KV."""
 
-    def prepare(
-        self, entry: Entry, data: Bytes, shrink: Shrink = lambda data, _: data
-    ) -> Callable[[], Sealed]:
+    def prepare(self, entry: Entry, data: Bytes, shrink: Shrink = unshrunk) -> Callable[[], Sealed]:
         """Does what can be done ahead. The thread that writes calls the result."""
         proof = b"".join(map(files.checksum, entry.rows(data)))
         return lambda: self._sealed(entry, shrink(data, PAGE), proof)

@@ -38,7 +38,7 @@ _SCHEMA = """
         DELETE FROM usage WHERE namespace = substr(old.label, 1, 16) AND entries = 0;
     END;
 """
-_SLOT = "id, place, hex(label)"
+_SLOT = "id, place, hex(label), size"
 EACH = "(SELECT value FROM json_each(?))"
 _PIN = (
     "UPDATE entries SET pinned = 1 WHERE id IN "
@@ -81,10 +81,10 @@ def insert(
 ) -> None:
     """`until` gives the end of the lease at a depth."""
     labels, rows = bytearray(), []
-    for id_, place, entry in slots:
-        label = entry.label()
+    for slot in slots:
+        entry, label = slot.entry, slot.entry.label()
         (parent,) = _block_ids(entry.parent)
-        fields = (id_, place, entry.size, entry.depth, parent, until(entry.depth))
+        fields = (slot.id, slot.place, slot.size, entry.depth, parent, until(entry.depth))
         rows.append((*fields, len(labels) + 1, len(label)))
         labels += label
     db.run(
@@ -95,6 +95,12 @@ def insert(
         labels,
         rows,
     )
+
+
+def shrink(db: Session, slot: Slot) -> None:
+    db.run("UPDATE entries SET size = ? WHERE id = ?", slot.size, slot.id)
+    namespace = slot.entry.namespace
+    db.run("UPDATE usage SET bytes = bytes - ? WHERE namespace = ?", slot.saved, namespace)
 
 
 def publish(db: Session, slots: Sequence[Slot]) -> None:
@@ -131,8 +137,8 @@ def repin(db: Session, blocks: list[int]) -> None:
     db.run(f"{_PIN})")
 
 
-def _slot(id_: int, place: int, label: str) -> Slot:
-    return Slot(id_, place, Entry.from_label(bytes.fromhex(label)))
+def _slot(id_: int, place: int, label: str, size: int) -> Slot:
+    return Slot(id_, place, Entry.from_label(bytes.fromhex(label))).resized(size)
 
 
 def _blocks_of(slots: Sequence[Slot]) -> list[int]:

@@ -86,8 +86,8 @@ class Tier:
             return True
         with self._tolerating():
             self._index.publish(slots)
-            for _, _, entry in slots:
-                self._metrics.count(Counter.WRITTEN_BYTES, entry.size, entry.namespace, self.name)
+            for slot in slots:
+                self._count(Counter.WRITTEN_BYTES, slot)
             return True
         self._unreleased += slots
         return False
@@ -141,7 +141,7 @@ class Tier:
         if self._index:
             for page in self._index.slots(selection):
                 self._index.remove(page)
-                freed += sum(slot.entry.size for slot in page)
+                freed += sum(slot.size for slot in page)
         return freed
 
     def close(self) -> None:
@@ -149,6 +149,9 @@ class Tier:
             with self._tolerating():
                 self._index.close()
             self._index = None
+
+    def _count(self, counter: Counter, slot: Slot) -> None:
+        self._metrics.count(counter, slot.size, slot.entry.namespace, self.name)
 
     def _tolerating(self) -> AbstractContextManager[None]:
         return self._faults.tolerated(f"the {self.name} tier's index cannot be used")

@@ -34,6 +34,7 @@ def open_store(extra: Mapping[str, Any]) -> Store:
         policy=extra.get("policy"),
         write_limit=extra.get("write_limit"),
         ttl=extra.get("ttl"),
+        compress=extra.get("compress"),
         wait=extra.get("wait", _decodes_only() or None),
     )
     store.prepare(_LARGEST_DEFAULT_MEMORY)  # first touch would halve the speed of early requests

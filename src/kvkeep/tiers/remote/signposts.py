@@ -18,8 +18,8 @@ from kvkeep.tiers.entry import Entry, Hit, Slot
 
 _SPACING = 64
 _RECORD = struct.Struct("<QH")  # the entry's id, and the length of its label
-_COMPRESSED = 1 << 15  # added to that length if the stored size comes before the label
-_SIZE = struct.Struct("<Q")
+_COMPRESSED = 1 << 15  # added to that length if the bytes saved come before the label
+_SAVED = struct.Struct("<Q")
 _CHECKSUM_BYTES = 8
 
 
@@ -50,9 +50,9 @@ def _encode(slots: Iterable[Slot]) -> bytes:
 
 def _record(slot: Slot) -> bytes:
     label = slot.entry.label()
-    if not slot.place:
+    if not slot.saved:
         return _RECORD.pack(slot.id, len(label)) + label
-    return _RECORD.pack(slot.id, _COMPRESSED + len(label)) + _SIZE.pack(slot.place) + label
+    return _RECORD.pack(slot.id, _COMPRESSED + len(label)) + _SAVED.pack(slot.saved) + label
 
 
 def decode(note: bytes, known: set[int]) -> list[Slot]:
@@ -63,13 +63,13 @@ def decode(note: bytes, known: set[int]) -> list[Slot]:
     try:
         while start < len(body):
             id_, length = _RECORD.unpack_from(body, start)
-            start, size = start + _RECORD.size, 0
+            start, saved = start + _RECORD.size, 0
             if length >= _COMPRESSED:
-                [size] = _SIZE.unpack_from(body, start)
-                start, length = start + _SIZE.size, length - _COMPRESSED
+                [saved] = _SAVED.unpack_from(body, start)
+                start, length = start + _SAVED.size, length - _COMPRESSED
             start += length
             if id_ not in known:
-                slots.append(Slot(id_, size, Entry.from_label(body[start - length : start])))
+                slots.append(Slot(id_, 0, Entry.from_label(body[start - length : start]), saved))
     except (struct.error, ValueError):
         return []
-    return [slot for slot in slots if slot.place <= slot.entry.size]
+    return [slot for slot in slots if slot.size > 0]

@@ -13,7 +13,7 @@ from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
 from kvkeep.tiers.compression import Compression
 from kvkeep.tiers.entry import Entry, Slot
-from kvkeep.tiers.files import TRAILER_BYTES, holding, stored_size
+from kvkeep.tiers.files import TRAILER_BYTES
 from kvkeep.tiers.remote import names, signposts
 from kvkeep.tiers.remote.backend import Listed
 from kvkeep.tiers.remote.budget import Budget
@@ -79,7 +79,7 @@ class RemoteTier:
 
         `row` is the first block that is wanted, at which a hit ends if this fails.
         """
-        stored, trailer = data[: stored_size(slot)], scratch("trailer", TRAILER_BYTES)
+        stored, trailer = data[: slot.size], scratch("trailer", TRAILER_BYTES)
         try:
             with self._compression.reads.timing(len(stored)):
                 found = self.link.call(self._backend.read, shelf.entry(slot), stored, trailer)
@@ -93,7 +93,7 @@ class RemoteTier:
         return None
 
     def verify(self, slot: Slot, data: Bytes, proof: bytes) -> Mask:
-        sound = self._seal.open(slot.entry, data, proof, stored_size(slot))
+        sound = self._seal.open(slot.entry, data, proof, slot.size)
         if not sound.all():
             self._lose(slot, np.flatnonzero(~sound).tolist(), Reason.DAMAGED, "a checksum differs")
         return sound
@@ -101,7 +101,7 @@ class RemoteTier:
     def keep(self, search: Search) -> None:
         """Marks what was found as used, and forgets what is gone after all. Raises OSError."""
         slots = {search.shelf.entry(hit.slot): hit.slot for hit in search.hits}
-        items = [Listed(name, stored_size(slot)) for name, slot in slots.items()]
+        items = [Listed(name, slot.size) for name, slot in slots.items()]
         items += map(Listed, search.signposts)
         lately = self._kept.get(item.name for item in items)
         items = [item for item, kept in zip(items, lately, strict=True) if not kept]
@@ -114,7 +114,7 @@ class RemoteTier:
     def write(self, shelf: Shelf, entry: Entry, data: Bytes) -> Slot:
         """Raises OSError."""
         stored, trailer = self._seal.prepare(entry, data, self._compression.shrink)()
-        slot = holding(Slot(secrets.randbits(64), 0, entry), len(stored))
+        slot = Slot(secrets.randbits(64), 0, entry).resized(len(stored))
         name = shelf.entry(slot)
         with self._compression.writes.timing(len(stored)):
             self.link.call(self._backend.write, name, stored, np.frombuffer(trailer, np.uint8))
@@ -140,7 +140,7 @@ class RemoteTier:
 
     def over_budget(self, written: Sequence[Slot]) -> bool:
         """Counts uploads, and says when it is time to `sweep`."""
-        size = sum(stored_size(slot) + TRAILER_BYTES for slot in written)
+        size = sum(slot.size + TRAILER_BYTES for slot in written)
         return bool(self._budget and self._budget.spend(size))
 
     def sweep(self) -> None:
