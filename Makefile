@@ -28,10 +28,11 @@ bench: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready .envs/servers/.ready
 
 # Installs nothing: a GPU machine may have its own torch and no network.
 gpu-check: RUN = PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1 \
-	timeout --verbose 240 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+	timeout --verbose 190 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
 	$(RUN) -m pytest tests/gpu
 	$(RUN) -m benchmarks gpu
+	$(RUN) -m benchmarks gpu_transformers
 
 .venv/.ready: envs/dev.txt
 	$(PYTHON) -m venv .venv

@@ -6,6 +6,9 @@ from concurrent.futures import Future
 from benchmarks.workload import Request, Workload, new_tokens
 from kvkeep import Kind, Model, Store
 
+KEEPS_THE_NEWEST = "lru"
+"""The policy for a full tier. The default may decline a prompt, which then cannot be timed."""
+
 _MODEL = Model(name="benchmark", weights="none")
 
 

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import cases
-from benchmarks.bound import Bound
+from benchmarks.bound import KEEPS_THE_NEWEST, Bound
 from benchmarks.cases import HEADLINE, Case
 from benchmarks.contest import medians
 from benchmarks.gpu_rivals import DecodeLoop, Link, block_loop, device, meanwhile, peak_memory
@@ -48,7 +48,10 @@ def run() -> list[Cell]:
 @contextmanager
 def _full_tier(case: Case, workloads: int = 1) -> Iterator[list[tuple[Workload, Bound]]]:
     works, size = [Workload.of(case, device()) for _ in range(workloads)], case.tier_bytes
-    with tempfile.TemporaryDirectory() as folder, Store(folder, size * workloads, disk=0) as store:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Store(folder, size * workloads, disk=0, policy=KEEPS_THE_NEWEST) as store,
+    ):
         bound = [Bound(store, work) for work in works]
         bound[0].fill(size * workloads)
         yield list(zip(works, bound, strict=True))

@@ -3,6 +3,7 @@
 `make gpu-check` measures this too. The model has Llama-3-8B's shape and random weights in bf16.
 Times are to the first token, for a stored document and 16 new tokens. The limit is the same call
 with the document's KV already on the GPU, plus one plain copy of that KV from pinned memory.
+The store has `wait=True`, so that it loads even from a disk that is slower than the prefill.
 """
 
 import copy
@@ -56,7 +57,7 @@ def _cells(model: torch.nn.Module, length: int, link: float) -> list[Cell]:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        kvkeep.Store(folder, memory=2 * size, disk=4 * size) as store,
+        kvkeep.Store(folder, memory=2 * size, disk=4 * size, wait=True) as store,
         kvkeep.Store(folder, memory=2 * size, disk=0) as memory_alone,
         kvkeep.attach(model, store) as handle,
     ):

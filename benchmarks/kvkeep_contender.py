@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import crew
-from benchmarks.bound import Bound
+from benchmarks.bound import KEEPS_THE_NEWEST, Bound
 from benchmarks.cases import FULL, JUST_OPENED, NO_MEMORY, Case
 from benchmarks.contest import Round
 from benchmarks.workload import Workload, drop_page_cache
@@ -23,10 +23,11 @@ class Running:
         self._case, self._work, self._full = case, work, state == FULL
         memory = 0 if state == NO_MEMORY else case.tier_bytes
         room = case.tier_bytes * (1 if self._full else 4)
-        self._store = stack.enter_context(Store(folder, memory, disk=room * disk))
+        opened = partial(Store, folder, memory, policy=KEEPS_THE_NEWEST if self._full else None)
+        self._store = stack.enter_context(opened(disk=room * disk))
         self._bound = Bound(self._store, work)
         # It shares the memory tier only, so it can empty that and leave the disk.
-        self._neighbour = stack.enter_context(Store(folder, memory, disk=0)) if disk else None
+        self._neighbour = stack.enter_context(opened(disk=0)) if disk else None
         if self._full:
             self._bound.fill(case.tier_bytes // case.processes)
 

@@ -42,41 +42,50 @@ class Pool:
     def round_trip(self, backend: str, *, warm: bool) -> dict[str, float]:
         rig = self._rig
         self._pages.add_(1)  # so that stale or deduplicated data cannot pass
-        keys = get_hash_str(list(range(len(rig.slots))), os.urandom(32).hex(), rig.host.page_size)
+        keys = self._new_keys()
         with tempfile.TemporaryDirectory(prefix="hicache-") as folder:
             os.environ["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = folder
-            rig.attach(*_BACKENDS[backend])
+            self._attach(backend)
             figures = {"save": self._set(keys)}
             if warm:
                 figures |= {"warm load": self._get(keys), "exists": self._exists(keys)}
             if backend == KVKEEP:  # its memory tier goes with it
                 rig.detach()
-                rig.attach(*_BACKENDS[backend])
+                self._attach(backend)
             drop_page_cache(Path(folder))
             figures["load"] = self._get(keys)
             rig.detach()
         return figures
 
+    def _new_keys(self) -> list[str]:
+        rig = self._rig
+        return get_hash_str(list(range(len(rig.slots))), os.urandom(32).hex(), rig.host.page_size)
+
+    def _attach(self, backend: str) -> None:
+        """With one page there and back, as a running server has its one-off costs behind it."""
+        self._rig.attach(*_BACKENDS[backend])
+        self._write(keys := self._new_keys()[:1])
+        self._read(keys)
+
+    def _write(self, keys: list[str]) -> None:
+        rig = self._rig
+        if not rig.set(keys) or (hasattr(rig.backend, "flush") and rig.backend.flush()):
+            raise AssertionError("the back end dropped a write")
+
+    def _read(self, keys: list[str]) -> None:
+        if (counts := (self._rig.exists(keys), self._rig.get(keys))) != (len(keys), len(keys)):
+            raise AssertionError(f"of {len(keys)} pages, {counts} were found and read")
+
     def _set(self, keys: list[str]) -> Figure:
         rig = self._rig
-
-        def write() -> None:
-            if not rig.set(keys) or (hasattr(rig.backend, "flush") and rig.backend.flush()):
-                raise AssertionError("the back end dropped a write")
-
         for start, page in zip(self._starts, self._pages, strict=True):
             rig.host.set_from_flat_data_page(start, page.view(torch.bfloat16))
-        return crew.rate(self._pages.nbytes, write)
+        return crew.rate(self._pages.nbytes, partial(self._write, keys))
 
     def _get(self, keys: list[str]) -> Figure:
         rig = self._rig
-
-        def read() -> None:
-            if (counts := (rig.exists(keys), rig.get(keys))) != (len(keys), len(keys)):
-                raise AssertionError(f"of {len(keys)} pages, {counts} were found and read")
-
         rig.host.kv_buffer.zero_()
-        rate = crew.rate(self._pages.nbytes, read)
+        rate = crew.rate(self._pages.nbytes, partial(self._read, keys))
         for start, page in zip(self._starts, self._pages, strict=True):
             if not torch.equal(rig.host.get_data_page(start).view(torch.int64), page):
                 raise AssertionError(f"the page at slot {start} came back with other bytes")
