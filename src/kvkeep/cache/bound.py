@@ -7,7 +7,7 @@ from typing import Any
 from kvkeep.arrays import Ints
 from kvkeep.cache.cache import Cache
 from kvkeep.cache.job import Blocks, block_table
-from kvkeep.identity.chain import Chain, Salt, Tokens, token_count
+from kvkeep.identity.chain import Chain, Salt, Tokens, token_count, token_ids
 from kvkeep.layout.groups import Kind, Layout
 from kvkeep.layout.pages import Layers, Pages, named_layers
 from kvkeep.transfer.choice import mover_for
@@ -30,6 +30,7 @@ class BoundCache:
         pages = _pages_by_kind(layers, block_axis, kinds)
         self._cache = open_cache([own.group(kind, block_tokens) for kind, own in pages.items()])
         self._movers = [mover_for(own) for own in pages.values()]
+        self._last: tuple[object, Chain] | None = None
 
     def lookup(self, tokens: Tokens, salt: Salt = None) -> int:
         """The leading tokens that are stored."""
@@ -60,7 +61,12 @@ class BoundCache:
         return self._cache.unpin(self._chain(tokens, salt))
 
     def _chain(self, tokens: Tokens, salt: Salt) -> Chain:
-        return Chain.from_tokens(tokens, self._cache.block_tokens, salt=salt)
+        """Remembers the last, since a load or a save tends to follow its prompt's lookup."""
+        ids = token_ids(tokens)
+        prompt, last = (salt, ids.tobytes()), self._last
+        if last is None or last[0] != prompt:
+            last = self._last = prompt, Chain.from_tokens(ids, self._cache.block_tokens, salt=salt)
+        return last[1]
 
     def _blocks(self, chain: Chain, blocks: Sequence[int] | Ints) -> list[Blocks]:
         table = block_table(blocks)[: len(chain)]

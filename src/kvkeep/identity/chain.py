@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvkeep.arrays import KEY_BYTES, Keys, as_keys
 from kvkeep.identity.digest import digest
@@ -50,7 +51,7 @@ class Chain:
         token position and what takes effect there, such as an image's digest. Both are JSON values.
         """
         tenant = tenant_of(salt)
-        data, step = _token_bytes(tokens), block_tokens * _TOKEN.itemsize
+        data, step = token_ids(tokens).tobytes(), block_tokens * _TOKEN.itemsize
         blocks = len(data) // step
         marked: dict[int, list[object]] = {}
         for position, content in sorted(marks, key=lambda mark: mark[0]):
@@ -106,7 +107,8 @@ def _truncate(digests: list[bytes]) -> Keys:
     return as_keys(b"".join(digests))[::2]
 
 
-def _token_bytes(tokens: Any) -> bytes:
+def token_ids(tokens: Any) -> NDArray[np.uint32]:
+    """A checked copy."""
     problem = "tokens must be one sequence of integers from 0 to 2**32 - 1"
     if hasattr(tokens, "__array__"):
         ids = np.asarray(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
@@ -114,7 +116,7 @@ def _token_bytes(tokens: Any) -> bytes:
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise ValueError(f"{problem}, not {ids.dtype} of shape {ids.shape}")
         _check_length(len(ids))
-        if ids.size and not 0 <= int(ids.min()) <= int(ids.max()) < 2**32:
+        if ids.size and ids.dtype != _TOKEN and not 0 <= int(ids.min()) <= int(ids.max()) < 2**32:
             raise ValueError(f"{problem}, not from {ids.min()} to {ids.max()}")
     elif isinstance(tokens, str | bytes | bytearray) or not isinstance(tokens, Sequence):
         raise TypeError(f"{problem}, not {type(tokens).__name__}: tokenize the prompt first")
@@ -125,7 +127,7 @@ def _token_bytes(tokens: Any) -> bytes:
         except (TypeError, OverflowError):
             at = next(at for at, token in enumerate(tokens) if not _is_token(token))
             raise ValueError(f"{problem}, but token {at} is {reprlib.repr(tokens[at])}") from None
-    return ids.astype(_TOKEN).tobytes()
+    return ids.astype(_TOKEN)
 
 
 def _is_token(value: object) -> bool:

@@ -89,17 +89,12 @@ class Index:
 
     def locate(self, keys: Keys) -> list[Hit]:
         with self._database.reading() as db:
-            found = db.run(
-                "SELECT json_group_array(json_array(key, entry)) "
-                "FROM json_each(?) CROSS JOIN blocks ON blocks.id = value",
-                keys[:, 0].tolist(),
-            )
-            ids = list({entry for _, entry in found})
+            runs = tables.runs_of(db, keys)
+            ids = list({id_ for id_, _ in runs})
             alive = f"entries WHERE id IN {EACH} AND {_ALIVE}"
             slots = {slot.id: slot for slot in tables.select(db, alive, ids, self._expired_before)}
-        return tables.join_hits(
-            keys.tobytes(), [(at, slots[id_]) for at, id_ in found if id_ in slots]
-        )
+        found = ((slots[id_], run) for id_, run in runs if id_ in slots)
+        return list(tables.hits_in(keys.tobytes(), found))
 
     def surviving(self, ids: list[int], *, settled: bool = False) -> set[int]:
         """Those of the slots whose place has not been given to another entry.

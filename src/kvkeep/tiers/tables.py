@@ -2,9 +2,9 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from kvkeep.arrays import KEY_BYTES, as_keys
+from kvkeep.arrays import KEY_BYTES, Keys, as_keys
 from kvkeep.tiers.database import Session, json_fields
 from kvkeep.tiers.entry import Entry, Hit, Slot
 
@@ -150,19 +150,30 @@ def _block_ids(keys: bytes) -> list[int]:
     return ids
 
 
-def join_hits(keys: bytes, found: list[tuple[int, Slot]]) -> list[Hit]:
+def runs_of(db: Session, keys: Keys) -> list[tuple[int, range]]:
+    """Each stretch of `keys` that is listed under one entry, with that entry's id."""
+    listed = db.run(
+        "SELECT json_group_array(ifnull(entry, -1)) "
+        "FROM json_each(?) LEFT JOIN blocks ON blocks.id = value",
+        keys[:, 0].tolist(),
+    )
+    runs, start = [], 0
+    for id_, run in itertools.groupby(listed):
+        stop = start + len(list(run))
+        if id_ != -1:
+            runs.append((id_, range(start, stop)))
+        start = stop
+    return runs
+
+
+def hits_in(keys: bytes, found: Iterable[tuple[Slot, range]]) -> Iterator[Hit]:
     """Joins the blocks that are neighbours both among `keys` and in their entry."""
-    hits: list[Hit] = []
-    for (_, slot), run in itertools.groupby(
-        enumerate(found), lambda item: (item[1][0] - item[0], item[1][1])
-    ):
-        places = [at for _, (at, _) in run]
-        at, stop = places[0], places[-1] + 1
-        while at < stop:
-            for length in (stop - at, 1):
+    for slot, run in found:
+        at = run.start
+        while at < run.stop:
+            for length in (run.stop - at, 1):
                 offset = slot.entry.keys.find(keys[at * KEY_BYTES : (at + length) * KEY_BYTES])
                 if offset % KEY_BYTES == 0:
-                    hits.append(Hit(slot, offset // KEY_BYTES, at, length))
+                    yield Hit(slot, offset // KEY_BYTES, at, length)
                     break
             at += length
-    return hits
