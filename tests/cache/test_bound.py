@@ -194,6 +194,6 @@ def test_a_finished_transfer_keeps_no_tensor_alive(open_store, memory):
 
 def test_a_prompt_that_is_changed_in_place_is_another_prompt(open_store):
     engine, tokens = Engine(open_store()), prompt(0, 4)
-    assert engine.save(tokens) == engine.lookup(tokens) == len(tokens)
+    assert engine.save(tokens) == engine.lookup(tokens) == 4
     tokens[0] += 1
     assert engine.lookup(tokens) == 0
