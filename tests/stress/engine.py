@@ -46,9 +46,9 @@ class Engine:
         self._caches = {name: bind(store, name, self._memory) for name in MODELS}
 
     def serve(self):
-        """One request. A turn adds a few blocks, so entries are many and small."""
+        """One request. Some are of a conversation, which grows, and some never come again."""
         chance = self._random.random
-        if chance() < 0.1:
+        if chance() < 0.07:
             prompt = Prompt(self._random.getrandbits(62), self._random.randint(1, LONGEST))
             self.save(prompt)
             return
@@ -65,7 +65,7 @@ class Engine:
             self._pin(prompt, newest)
         hit = self.load(prompt)
         if hit < LONGEST or chance() < 0.1:
-            self.save(prompt, hit + self._random.randint(1, 3))
+            self.save(prompt, hit + self._random.randint(1, 24))
         if chance() < 0.005:
             with self._timing("flush"):
                 self._store.flush()

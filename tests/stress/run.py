@@ -4,12 +4,14 @@ import gc
 import logging
 import time
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import psutil
 import torch
 
 import kvkeep
+from kvkeep.tiers.entry import PAGE
 from tests.stress import engine
 from tests.stress.audit import audit, left_behind
 from tests.stress.board import AUDITOR, FAILURES, MAIN, PROCESSES, Board
@@ -101,6 +103,7 @@ def _preload():
     logging.getLogger("kvkeep").disabled = True
     torch.set_num_threads(1)  # its own threads do not survive a fork
     engine.count_entries()
+    mock.patch("kvkeep.cache.saving.ENTRY_BYTES", PAGE).start()  # so that a prompt has many
     with kvkeep.Store(memory=0, disk=0, key="preload" * 5) as store:
         for name in engine.MODELS:
             engine.bind(store, name, np.zeros((2, engine.BLOCKS, engine.LAYER_BYTES), np.uint8))

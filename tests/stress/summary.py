@@ -1,5 +1,6 @@
 """What a run has shown."""
 
+import os
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ def figures(run):
     return {
         **dict(sorted(run.faults.done.items())),
         **{name: board.total(name) for name in ("forks", "reopens")},
+        "CPU seconds": round(sum(os.times()[:4])),
         "verified loads": board.total("loads"),
         "verified bytes": board.total("bytes"),
         "verified entry loads": sum(map(board.total, TIERS)),

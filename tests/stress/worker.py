@@ -41,8 +41,9 @@ class Worker:
             with self._watch.timing(MAIN, "open"):
                 store = kvkeep.Store(**self._settings)
             self._use(store)
-            with self._watch.timing(MAIN, "close"):
-                store.close()
+            if self._board.run["over"] or random.random() < 0.8:  # or else it is just dropped
+                with self._watch.timing(MAIN, "close"):
+                    store.close()
             del store
             self._check_released(before)
             self._watch.count(MAIN, "reopens")

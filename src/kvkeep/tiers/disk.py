@@ -145,6 +145,9 @@ class DiskTier(Tier):
     def release(self, slots: Sequence[Slot]) -> None:
         super().release(slots)
         if slots:
+            with self.writing():
+                for slot in slots:  # the ledger may have lost them, or be out of reach
+                    self.folder.retire(slot.id)
             self._recycle()
 
     def discard(self, slot: Slot) -> None:

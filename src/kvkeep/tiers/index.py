@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from kvkeep.arrays import Keys, Mask, as_keys
+from kvkeep.arrays import KEY_BYTES, Keys, Mask, as_keys
 from kvkeep.policy.wear import Allowance
 from kvkeep.tiers import tables
 from kvkeep.tiers.admission import Admission, allowance_in
@@ -73,19 +73,8 @@ class Index:
             return allowance_in(db)
 
     def contains(self, keys: Keys) -> Mask:
-        held, values = "value IN (SELECT id FROM blocks)", []
-        if self._ttl:
-            held = (
-                "EXISTS (SELECT 1 FROM blocks CROSS JOIN entries ON entries.id = entry "
-                f"WHERE blocks.id = value AND {_ALIVE})"
-            )
-            values = [self._expired_before]
         with self._database.reading() as db:
-            sql = f"SELECT json_group_array(key) FROM json_each(?) WHERE NOT {held}"
-            absent = db.run(sql, keys[:, 0].tolist(), *values)
-        present = np.ones(len(keys), bool)
-        present[absent] = False
-        return present
+            return self._contains(db, keys)
 
     def locate(self, keys: Keys) -> list[Hit]:
         with self._database.reading() as db:
@@ -175,9 +164,22 @@ class Index:
                 allowance.spent -= slot.saved
                 db.run("UPDATE tier SET wear = ?", list(astuple(allowance)))
 
-    def publish(self, slots: Sequence[Slot]) -> None:
+    def publish(self, slots: Sequence[Slot]) -> dict[Slot, bool]:
+        """Returns the slots whose blocks another has published first, and whether each is held.
+
+        Those stay reserved.
+        """
         with self._database.writing() as db:
-            tables.publish(db, slots)
+            if len(tables.surviving(db, [slot.id for slot in slots])) < len(slots):
+                raise OSError("it was replaced while entries were being written")
+            last = self._contains(db, as_keys(b"".join(s.entry.keys[-KEY_BYTES:] for s in slots)))
+            twins = {
+                slot: bool(db.run("SELECT json(count(*)) FROM holds WHERE entry = ?", slot.id))
+                for slot in itertools.compress(slots, last)
+                if self._contains(db, as_keys(slot.entry.keys)).all()
+            }
+            tables.publish(db, [slot for slot in slots if slot not in twins])
+        return twins
 
     def remove(self, slots: Sequence[Slot]) -> None:
         """Frees published slots, or ones that this process reserved and no longer writes to."""
@@ -266,6 +268,19 @@ class Index:
     @property
     def _expired_before(self) -> int:
         return max(new_stamp() - int(self._ttl * 1e9), 0) if self._ttl else 0
+
+    def _contains(self, db: Session, keys: Keys) -> Mask:
+        held, values = "value IN (SELECT id FROM blocks)", []
+        if self._ttl:
+            held = (
+                "EXISTS (SELECT 1 FROM blocks CROSS JOIN entries ON entries.id = entry "
+                f"WHERE blocks.id = value AND {_ALIVE})"
+            )
+            values = [self._expired_before]
+        sql = f"SELECT json_group_array(key) FROM json_each(?) WHERE NOT {held}"
+        present = np.ones(len(keys), bool)
+        present[db.run(sql, keys[:, 0].tolist(), *values)] = False
+        return present
 
     def _free(self, source: str, value: object) -> list[Slot]:
         with self._accounting() as (db, space):

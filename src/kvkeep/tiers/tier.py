@@ -27,6 +27,7 @@ class Tier:
         self._faults, self._metrics = faults, faults.metrics
         self._index: Index | None = None
         self._unreleased: list[Slot] = []
+        self._held_twins: dict[int, Slot] = {}
 
     def __bool__(self) -> bool:
         return self._index is not None
@@ -80,12 +81,18 @@ class Tier:
         if self._index and ids:
             with self._tolerating():
                 self._index.let_go(ids)
+        if twins := [slot for id_ in ids if (slot := self._held_twins.pop(id_, None))]:
+            self.release(twins)
 
     def publish(self, slots: Sequence[Slot]) -> bool:
+        """An entry that another was quicker with is freed: now or, if it is held, when let go."""
         if not (self._index and slots):
             return True
         with self._tolerating():
-            self._index.publish(slots)
+            twins = self._index.publish(slots)
+            self._held_twins |= {slot.id: slot for slot, held in twins.items() if held}
+            if unheld := [slot for slot, held in twins.items() if not held]:
+                self.release(unheld)
             for slot in slots:
                 self._count(Counter.WRITTEN_BYTES, slot)
             return True
