@@ -10,7 +10,7 @@ import kvkeep
 from kvkeep.cache.loading import Load
 
 BLOCK_TOKENS, LAYER_BYTES, WINDOW_BLOCKS = 2, 1024, 3
-LONGEST, BLOCKS = 64, 80
+LONGEST, BLOCKS = 96, 112
 MODELS = {
     "plain": {},
     "hybrid": {1: kvkeep.Kind.window(WINDOW_BLOCKS * BLOCK_TOKENS + 1)},
@@ -21,7 +21,7 @@ UNTOUCHED = 0xAB
 _NOISE = np.lib.stride_tricks.sliding_window_view(
     np.random.default_rng(0).integers(256, size=1 << 22, dtype=np.uint8), LAYER_BYTES
 )
-_ACTIVE, _REQUESTS_A_CONVERSATION = 12, 400
+_ACTIVE, _REQUESTS_A_CONVERSATION = 8, 300
 _served = {}
 
 
@@ -48,12 +48,12 @@ class Engine:
     def serve(self):
         """One request. Some are of a conversation, which grows, and some never come again."""
         chance = self._random.random
-        if chance() < 0.07:
-            prompt = Prompt(self._random.getrandbits(62), self._random.randint(1, LONGEST))
+        if chance() < 0.04:
+            prompt = Prompt(self._random.getrandbits(62), self._random.randint(1, LONGEST // 2))
             self.save(prompt)
             return
         newest = self._watch.board.total("requests") // _REQUESTS_A_CONVERSATION
-        prompt = Prompt(newest + int(_ACTIVE * chance() ** 2))
+        prompt = Prompt(newest + int(_ACTIVE * chance() ** 3))
         cache = self._caches[prompt.model]
         if chance() < 0.3:
             with self._timing("lookup"):
@@ -65,7 +65,7 @@ class Engine:
             self._pin(prompt, newest)
         hit = self.load(prompt)
         if hit < LONGEST or chance() < 0.1:
-            self.save(prompt, hit + self._random.randint(1, 24))
+            self.save(prompt, hit + self._random.randint(1, 48))
         if chance() < 0.005:
             with self._timing("flush"):
                 self._store.flush()

@@ -41,7 +41,7 @@ class Faults:
             [self._damage_remote] * 2,
         ]
         chosen = (kind for kind in kinds if every_kind or self._random.random() < 0.4)
-        deck = [self._kill] * 20 + [fault for kind in chosen for fault in kind]
+        deck = [self._kill] * 16 + [fault for kind in chosen for fault in kind]
         return self._random.sample(deck, len(deck))
 
     def _kill(self):

@@ -55,7 +55,7 @@ class Worker:
                 self._rest(store, engines[0], calm)
                 continue
             self._shift(store, engines)
-            if self._seat != STEADY and random.random() < 0.3:
+            if random.random() < {STEADY: 0, REOPENER: 0.5}.get(self._seat, 0.1):
                 return
 
     def _shift(self, store, engines):
