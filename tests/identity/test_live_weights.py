@@ -1,11 +1,8 @@
-import itertools
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from kvkeep.identity import live_weights
-from kvkeep.identity.live_weights import LiveWeights
+from kvkeep.identity.live_weights import LiveWeights, tensors_digest
 
 
 def weights():
@@ -29,8 +26,8 @@ def test_equal_values_have_one_digest_however_they_lie_in_memory():
     "change",
     [
         lambda w: w["matrix"][7, 9].add_(1),
-        lambda w: w["vector"].data[5].add_(1),
-        lambda w: w["scalar"].data.add_(1),
+        lambda w: w["vector"][5].add_(1),
+        lambda w: w["scalar"].add_(1),
         lambda w: w.update(matrix=w["matrix"].view(torch.float16)),
         lambda w: w.update(matrix=w["matrix"].view(24, 40)),
         lambda w: w.update(renamed=w.pop("vector")),
@@ -43,37 +40,34 @@ def test_a_change_is_noticed(change):
     assert before != live.digest(tensors) == LiveWeights().digest(tensors)
 
 
-def test_a_write_to_any_row_through_data_is_noticed():
-    live, tensors = LiveWeights(), weights()
-    digests = {live.digest(tensors)}
-    for row in tensors["matrix"].data:
-        row.neg_()
-        digests.add(live.digest(tensors))
-    assert len(digests) == 41
-
-
-def test_a_write_to_any_column_of_a_wide_matrix_is_noticed():
-    live, tensors = LiveWeights(), {"wide": torch.ones(3, 40)}
-    digests = {live.digest(tensors)}
-    for column in tensors["wide"].data.T:
-        column.neg_()
-        digests.add(live.digest(tensors))
-    assert len(digests) == 41
-
-
-@pytest.mark.parametrize("large", [False, True])
-def test_a_thorough_digest_finds_any_write_but_is_rationed_for_large_weights(large, monkeypatch):
-    clock = itertools.count()  # so hashing takes a second
-    monkeypatch.setattr(live_weights, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    if large:
-        monkeypatch.setattr(live_weights, "_QUICK_BYTES", 0)
+def test_a_thorough_digest_finds_a_silent_write():
     live, tensors = LiveWeights(), weights()
     before = live.digest(tensors)
     tensors["matrix"].data[7, 9] += 1
     assert live.digest(tensors) == before
-    assert (live.digest(tensors, thorough=True) == before) == large
-    clock = itertools.count(100)
-    assert live.digest(tensors, thorough=True) == LiveWeights().digest(tensors)
+    assert before != live.digest(tensors, thorough=True) == tensors_digest(tensors)
+    assert live.digest(tensors) != before
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t: t[-1:].add_(1e-6),
+        lambda t: t[1::2].neg_(),  # which plain 64-bit sums would not see
+        lambda t: t[:2].copy_(t[:2].flip(0)),
+        lambda t: t[:-3].copy_(t[:-3].roll(live_weights._ROW_WORDS)),
+    ],
+)
+def test_what_a_device_sends_the_host_shows_any_write(write, monkeypatch):
+    monkeypatch.setattr(live_weights, "_PIECE_WORDS", 2 * live_weights._ROW_WORDS)
+    tensor = torch.rand(3 * live_weights._ROW_WORDS + 3, generator=torch.Generator().manual_seed(0))
+    data = tensor.view(torch.uint8)
+    before = live_weights._condensed(data)
+    unaligned = torch.cat([data[:1], data])[1:]
+    assert len(before) == 4
+    assert before.equal(live_weights._condensed(unaligned))
+    write(tensor)
+    assert not before.equal(live_weights._condensed(data))
 
 
 def test_only_changed_tensors_are_read_again(monkeypatch):

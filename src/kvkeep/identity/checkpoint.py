@@ -31,6 +31,7 @@ def checkpoint_digest(
     revision: str | None,
     memo_dir: Path,
     *,
+    subfolder: str | None = None,
     hub_cache: str | None = None,
     unchanged_since: float = math.inf,
 ) -> str | None:
@@ -46,7 +47,7 @@ def checkpoint_digest(
             root = _snapshot(str(path_or_repo), revision, hub_cache)
             if root.name != revision and _superseded_another(root, unchanged_since):
                 return None
-        files = _files(root)
+        files = _files(root / (subfolder or ""))
         if not any(name.endswith(_WEIGHTS) for name in files):
             return None
         content = partial(_content, memos=memo_dir / "checkpoints", since=unchanged_since)

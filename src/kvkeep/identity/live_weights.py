@@ -1,6 +1,7 @@
 """The digest of tensors that may change at any time, as those of a model that is being trained."""
 
-import time
+import functools
+import hashlib
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,73 +10,85 @@ import xxhash
 
 from kvkeep.identity.digest import digest
 
-_PIECE_BYTES = 16 << 20  # bounds what a device's tensor takes on the host while it is hashed
-_THREADS = 4
-_QUICK_BYTES = 1 << 30  # hashed in about a tenth of a second
-_CHECKING_SHARE = 0.02  # of the time, for more than that
+_THREADS_FROM_BYTES = 32 << 20
+_MOST_THREADS = 8  # more gain nothing on a memory bus
+_ROW_WORDS = 1 << 16
+_PIECE_WORDS = 1 << 23  # bounds the 64-bit products that a device holds at a time
 
 
 class LiveWeights:
-    """Hashes each tensor once, and again when its address, version or sample has changed.
-
-    Writes through `.data` or to inference tensors change no version, so only the sample shows
-    them. It has an element of every row and of every column.
-    """
+    """Hashes each tensor once, and again when torch has recorded a change to it."""
 
     def __init__(self) -> None:
         self._hashes: dict[object, bytes] = {}
         self._marks: dict[str, object] = {}
-        self._digest = digest("weights", {}).hex()
-        self._next_check = 0.0
+        self._digest = _combined({})
 
-    @torch.no_grad()
     def digest(self, tensors: Mapping[str, torch.Tensor], *, thorough: bool = False) -> str:
-        """The same for equal names, shapes, dtypes and values, wherever they lie.
-
-        `thorough` hashes all again, to find a write that the sample has missed. For large weights
-        it does so only as often as takes a small share of the time.
-        """
-        started = time.monotonic()
-        if thorough and (_are_quick(tensors.values()) or started >= self._next_check):
-            self._hashes, self._marks = {}, {}
+        """`thorough` hashes all: writes through `.data` or to inference tensors are silent."""
         marks = {name: _mark(tensor) for name, tensor in tensors.items()}
-        if marks != self._marks:
-            changed = {m: tensors[name] for name, m in marks.items() if m not in self._hashes}
-            known = self._hashes | dict(zip(changed, _hash_all(changed.values()), strict=True))
-            if not self._hashes:
-                self._next_check = started + (time.monotonic() - started) / _CHECKING_SHARE
+        if thorough or marks != self._marks:
+            known = {} if thorough else self._hashes
+            changed = {mark: tensors[name] for name, mark in marks.items() if mark not in known}
+            known = known | dict(zip(changed, _hash_all(changed.values()), strict=True))
             self._hashes = {mark: known[mark] for mark in marks.values()}
-            self._digest = digest("weights", {name: known[m] for name, m in marks.items()}).hex()
+            self._digest = _combined({name: known[mark] for name, mark in marks.items()})
             self._marks = marks
         return self._digest
 
 
-def _are_quick(tensors: Collection[torch.Tensor]) -> bool:
-    return sum(tensor.nbytes for tensor in tensors) <= _QUICK_BYTES
+def tensors_digest(tensors: Mapping[str, torch.Tensor]) -> str:
+    """The same for equal names, shapes, dtypes and values on one kind of device.
+
+    It reads every byte, as one step of decoding does.
+    """
+    return _combined(dict(zip(tensors, _hash_all(tensors.values()), strict=True)))
+
+
+def _combined(hashes: Mapping[str, bytes]) -> str:
+    return digest("weights", hashes).hex()
 
 
 def _mark(tensor: torch.Tensor) -> object:
     version = None if tensor.is_inference() else tensor._version
-    elements = tensor.reshape(-1)
-    if tensor.ndim > 1:  # steps of one short of a row, then the whole last row
-        width = tensor.shape[-1]
-        elements = torch.cat([_bytes(elements[:: max(width - 1, 1)]), _bytes(elements[-width:])])
-    sample = xxhash.xxh3_64_intdigest(_bytes(elements).cpu().numpy().data)
-    return tensor.data_ptr(), version, tensor.dtype, tensor.shape, tensor.stride(), sample
+    return tensor.data_ptr(), version, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _hash_all(tensors: Collection[torch.Tensor]) -> list[bytes]:
-    if _are_quick(tensors):
+    # A device's tensors stay in the caller's thread, whose stream has their latest writes.
+    small = sum(tensor.nbytes for tensor in tensors) < _THREADS_FROM_BYTES
+    if small or not all(tensor.is_cpu for tensor in tensors):
         return list(map(_hash, tensors))
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
         return list(pool.map(_hash, tensors))
 
 
 def _hash(tensor: torch.Tensor) -> bytes:
+    data = _bytes(tensor.detach().reshape(-1))
     running = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    for piece in torch.split(_bytes(tensor.detach().reshape(-1)), _PIECE_BYTES):
-        running.update(piece.cpu().numpy().data)
+    running.update((data if data.is_cpu else _condensed(data).cpu()).numpy().data)
     return running.digest()
+
+
+def _condensed(data: torch.Tensor) -> torch.Tensor:
+    """A sum for each row of 32-bit words, so that a device sends the host next to nothing.
+
+    Each word is first multiplied by a random odd 64-bit factor. So a change to one word always
+    shows, and any other change to a row hides with a chance of 2**-32 at most.
+    """
+    factors, sums = _factors(data.device), [data.new_zeros(0, dtype=torch.int64)]
+    for piece in torch.split(data, 4 * _PIECE_WORDS) if len(data) else ():
+        padding = -len(piece) % (4 * _ROW_WORDS)
+        fits = not padding and piece.storage_offset() % 4 == 0
+        words = (piece if fits else torch.cat([piece, piece.new_zeros(padding)])).view(torch.int32)
+        sums.append((words.view(-1, _ROW_WORDS) * factors).sum(dim=1))
+    return torch.cat(sums)
+
+
+@functools.cache
+def _factors(device: torch.device) -> torch.Tensor:
+    noise = bytearray(hashlib.shake_128(b"kvkeep").digest(8 * _ROW_WORDS))
+    return (torch.frombuffer(noise, dtype=torch.int64) | 1).to(device)
 
 
 def _bytes(flat: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,11 @@ from kvkeep.identity.digest import digest
 log = logging.getLogger("kvkeep")
 
 
+def private_weights(run: object = None) -> str:
+    """A name for weights that nothing identifies. Only those who know `run` can share it."""
+    return f"run-{secrets.token_hex(16) if run is None else digest(run).hex()}"
+
+
 @dataclass(frozen=True)
 class Model:
     """Two models share KV only if every field is equal."""
@@ -53,7 +58,7 @@ class Model:
                 "kvkeep: the weights of %s are not identified, so no other run can reuse its KV",
                 self.name or "this model",
             )
-            object.__setattr__(self, "weights", f"run-{secrets.token_hex(16)}")
+            object.__setattr__(self, "weights", private_weights())
 
     @property
     def is_leader(self) -> bool:

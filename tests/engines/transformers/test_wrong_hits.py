@@ -3,13 +3,22 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import logging
 import types
 
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, T5Config, T5ForConditionalGeneration
+from transformers import (
+    AttentionInterface,
+    AutoModelForCausalLM,
+    DynamicCache,
+    T5Config,
+    T5ForConditionalGeneration,
+)
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.llama import modeling_llama
 
 import kvkeep
 from tests.engines.transformers.models import WITH_LOGITS, assert_same, lora, plain, text, tiny
@@ -45,6 +54,7 @@ CHANGES = {
     "one element": torch.no_grad()(lambda m: keys(m).weight[3, 5].add_(1)),
     "a write through data": lambda m: keys(m).weight.data.mul_(2),
     "one embedding through data": lambda m: m.model.embed_tokens.weight.data[PROMPT[0, 0]].neg_(),
+    "one element through data": lambda m: keys(m).weight.data[5, 3].add_(50),
     "a new parameter": lambda m: setattr(keys(m), "weight", keys(tiny(seed=1)).weight),
     "a loaded state": lambda m: m.load_state_dict(tiny(seed=1).state_dict()),
     "a buffer": lambda m: m.model.rotary_emb.inv_freq.mul_(2),
@@ -103,12 +113,106 @@ def test_an_opaque_object_on_a_module_runs_uncached(store):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
-def test_a_write_that_the_sample_misses_is_never_saved_under_the_old_weights(kind, store):
+def test_a_silent_write_is_never_saved_under_the_old_weights(kind, store):
     model, original = tiny(kind), tiny(kind)
     handle = kvkeep.attach(model, store)
     model.model.layers[0].mlp.down_proj.weight.data[5, 3] += 50
     assert [cached(model, handle) for _ in range(3)] == [0, 0, 64]
     assert cached(original, kvkeep.attach(original, store)) == 0
+
+
+def test_a_write_that_is_undone_after_its_call_leaves_no_trace(store):
+    model = tiny()
+    handle, weight = kvkeep.attach(model, store), keys(model).weight.data
+    kept, weight[5, 3] = weight[5, 3].clone(), 50
+    assert cached(model, handle) == 0
+    weight[5, 3] = kept
+    assert cached(model, handle) == 0
+
+
+def test_a_silent_write_in_the_middle_of_a_call_ends_its_saves(store):
+    model, original = tiny("mistral"), tiny("mistral")
+
+    def write_once(tokens, scores):
+        if tokens.shape[1] == 73:
+            keys(model).weight.data[5, 3] += 50
+        return scores
+
+    kvkeep.attach(model, store)
+    answer = model.generate(PROMPT, max_new_tokens=30, logits_processor=[write_once])
+    assert cached(original, kvkeep.attach(original, store), answer) == 64
+
+
+GAIN = 1.0
+
+
+class Custom(torch.nn.SiLU):
+    shift = 0.0
+
+    def forward(self, x):
+        return self.scaled(x) + self.shift
+
+    def scaled(self, x):
+        return super().forward(x) * GAIN
+
+
+def edited(self, x):
+    return torch.nn.functional.silu(x) * 3
+
+
+edited.__code__ = edited.__code__.replace(co_qualname="Custom.scaled")
+edited.__qualname__ = "Custom.scaled"
+
+
+def without_rope(queries, keys, *_):
+    return queries, keys
+
+
+def sharper(module, queries, *args, **kwargs):
+    return sdpa_attention_forward(module, 2 * queries, *args, **kwargs)
+
+
+PATCHES = {
+    "a global": lambda patch: patch.setitem(globals(), "GAIN", 2.0),
+    "a class attribute": lambda patch: patch.setattr(Custom, "shift", 1.0),
+    "other code under the same name": lambda patch: patch.setattr(Custom, "scaled", edited),
+    "a library's function": lambda patch: patch.setattr(
+        modeling_llama, "apply_rotary_pos_emb", without_rope
+    ),
+    "a library's forward": lambda patch: patch.setattr(modeling_llama.LlamaMLP, "forward", edited),
+    "a registered attention": lambda patch: patch.setitem(
+        AttentionInterface._global_mapping, "sdpa", sharper
+    ),
+    "float32 precision": lambda patch: patch.setattr(
+        torch.backends.mkldnn, "matmul", types.SimpleNamespace(fp32_precision="tf32")
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_change_outside_the_model_is_a_miss(name, store, monkeypatch):
+    model = tiny()
+    model.model.layers[0].mlp.act_fn = Custom()
+    handle = kvkeep.attach(model, store)
+    assert cached(model, handle) == 0
+    with monkeypatch.context() as patch:
+        PATCHES[name](patch)
+        assert [cached(model, handle) for _ in range(2)] == [0, 64]
+    assert cached(model, handle) == 64
+
+
+def test_a_models_own_code_is_known_by_its_content(store):
+    """As with `trust_remote_code` and a local folder, whose files may be edited."""
+    source = inspect.getsource(modeling_llama).replace("from ...", "from transformers.")
+    source = source.replace("from .conf", "from transformers.models.llama.conf")
+    source = source.replace("@auto_docstring\n", "\n", 3).replace("    @auto_docstring\n", "")
+    turned = source.replace("torch.cat((-x2, x1)", "torch.cat((x2, x1)")
+    for code, expected in [(source, 0), (source, 64), (turned, 0)]:
+        module = types.ModuleType(__name__)
+        exec(compile(code, "modeling_own.py", "exec"), vars(module))
+        torch.manual_seed(0)
+        model = module.LlamaForCausalLM(tiny().config).eval()
+        assert cached(model, kvkeep.attach(model, store)) == expected
 
 
 def test_autocast_has_kv_of_its_own(store):

@@ -18,6 +18,7 @@ def keys(tokens=TOKENS, lookahead=0, adapter=None, **fields):
         "mm_features": [],
         "resumable": False,
         **dict.fromkeys(["cache_salt", "lora_request", "prompt_embeds", "prompt_is_token_ids"]),
+        "pooling_params": None,
     }
     return RequestKeys(SimpleNamespace(**request | fields), Hashing(16, lookahead), adapter)
 
@@ -29,10 +30,10 @@ def shared(one, other):
     return 16 * leading((first[:count] == second[:count]).all(axis=1))
 
 
-def image(pixels, offset=40, **options):
+def image(pixels, offset=40, is_embed=None, **options):
     """Always under one identifier, as when a client reuses a name."""
     data = None if pixels is None else SimpleNamespace(get_data=lambda: {"pixel_values": pixels})
-    place = SimpleNamespace(offset=offset, length=10)
+    place = SimpleNamespace(offset=offset, length=10, is_embed=is_embed)
     feature = SimpleNamespace(modality="image", identifier="photo", data=data, mm_position=place)
     return keys(mm_features=[feature], **options)
 
@@ -56,6 +57,7 @@ def test_an_image_counts_from_its_block_on():
     assert shared(image(CAT), image(CAT)) == 64
     assert shared(image(CAT), image(DOG)) == 32
     assert shared(image(CAT), image(CAT, offset=41)) == 32
+    assert shared(image(CAT), image(CAT, is_embed=torch.arange(10) > 0)) == 32
     assert shared(image(CAT), keys()) == 32
 
 
@@ -104,6 +106,12 @@ def test_a_drafts_block_depends_on_an_image_right_after_it():
 def test_updated_weights_have_other_keys():
     request = keys()
     assert not (request.chain(64, None).hashes == request.chain(64, "new").hashes).any()
+
+
+def test_a_pooling_request_with_token_types_is_not_cached():
+    types = SimpleNamespace(extra_kwargs={"compressed_token_type_ids": 5})
+    assert keys(pooling_params=types).known_tokens == 0
+    assert keys(pooling_params=SimpleNamespace(extra_kwargs=None)).known_tokens == 70
 
 
 def test_a_streaming_session_is_not_cached():

@@ -40,7 +40,7 @@ def watched():
 
 def test_a_reset_alone_changes_nothing():
     _, weights = watched()
-    assert weights.fingerprint(STEP, was_reset=True) == "start"
+    assert weights.fingerprint(STEP, was_exposed=True) == "start"
     assert weights.changed_at == 0
 
 
@@ -51,9 +51,9 @@ def test_a_reset_alone_changes_nothing():
 def test_one_element_written_in_place_is_seen_after_a_reset(name, index):
     worker, weights = watched()
     getattr(worker.model, name).data[index] += 0.01
-    updated = weights.fingerprint(STEP, was_reset=True)
+    updated = weights.fingerprint(STEP, was_exposed=True)
     assert updated != "start"
-    assert weights.fingerprint(STEP + 1, was_reset=True) == updated
+    assert weights.fingerprint(STEP + 1, was_exposed=True) == updated
     assert weights.changed_at == STEP
 
 
@@ -65,7 +65,7 @@ def test_weights_from_a_trainer_are_shared_with_no_other_process(update):
     for worker, weights in (watched(), watched()):
         update(worker)
         assert weights.changed_at == STEP
-        digests.add(weights.fingerprint(STEP, was_reset=False))
+        digests.add(weights.fingerprint(STEP, was_exposed=False))
     assert len(digests) == 3
 
 
@@ -73,7 +73,7 @@ def test_replicas_that_reload_the_same_files_agree():
     replicas = watched(), watched()
     for worker, _ in replicas:
         worker.reload_weights(weights_path="other")
-    first, second = (weights.fingerprint(STEP, was_reset=False) for _, weights in replicas)
+    first, second = (weights.fingerprint(STEP, was_exposed=False) for _, weights in replicas)
     assert first == second != "start"
 
 
@@ -81,11 +81,11 @@ def test_reloading_the_first_files_restores_the_first_name():
     worker, weights = watched()
     worker.model.load_weights([])
     worker.reload_weights()
-    assert weights.fingerprint(STEP, was_reset=True) == "start"
+    assert weights.fingerprint(STEP, was_exposed=True) == "start"
 
 
 def test_a_reload_that_leaves_other_weights_behind_does_not():
     worker, weights = watched()
     worker.model.scale.data += 1
     worker.reload_weights()
-    assert weights.fingerprint(STEP, was_reset=True) != "start"
+    assert weights.fingerprint(STEP, was_exposed=True) != "start"

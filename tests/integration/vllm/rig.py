@@ -232,6 +232,10 @@ class Engine:
         assert request.get_finished_reason().name == "LENGTH"
         return len(prompt) - self.computed[request.request_id]
 
+    @property
+    def store(self):
+        return self.ranks[0].connector._store
+
     def close(self):
         for rank in self.ranks:
             rank.connector.shutdown()

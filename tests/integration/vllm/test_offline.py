@@ -118,6 +118,18 @@ def test_an_adapter_hits_before_vllm_has_loaded_it(llama, tmp_path):
         assert ask(llm, prompt(0), lora_request=lora) == warm
 
 
+def test_a_write_by_the_users_code_on_a_worker_is_seen_without_a_reset(llama):
+    def write(model):
+        model.model.embed_tokens.weight.data[prompt(0)[0], 5] += 1
+
+    with engine(llama, enable_prefix_caching=False) as llm:
+        assert ask(llm, prompt(0)).cached == 0
+        llm.apply_model(lambda model: None)
+        assert ask(llm, prompt(0), reset=False).cached == 512
+        llm.apply_model(write)
+        assert [ask(llm, prompt(0), reset=False).cached for _ in range(2)] == [0, 512]
+
+
 def test_beside_another_connector(llama, tmp_path):
     ours = {name: value for name, value in CONNECTOR.items() if name != "kv_load_failure_policy"}
     other = {

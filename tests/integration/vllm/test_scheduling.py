@@ -1,5 +1,6 @@
 """The connector under vLLM's real scheduler. Each step of the rig checks the KV that it reads."""
 
+import os
 import random
 import shutil
 import threading
@@ -12,6 +13,7 @@ from vllm.v1.request import RequestStatus
 
 from kvkeep.cache.cache import Cache
 from kvkeep.cache.job import Lane
+from tests.engines import scenarios
 from tests.integration.vllm import rig
 from tests.integration.vllm.models import prompt, spoil
 from tests.integration.vllm.rig import CHUNKED, FULL, MLA, STATE, WINDOW
@@ -37,7 +39,7 @@ def config(llama):
 
 @pytest.fixture
 def start(config, monkeypatch):
-    monkeypatch.setenv("KVKEEP_MEMORY", "32MiB")
+    monkeypatch.setenv("KVKEEP_MEMORY", os.environ.get("KVKEEP_MEMORY", "32MiB"))
     with ExitStack() as stack:
 
         def start(*args, config=config, **options):
@@ -84,6 +86,16 @@ def step_until(engine, condition):
 
 def entries(folder):
     return sorted(folder.rglob("*.kv"))
+
+
+class TestVllm(scenarios.Scenarios):
+    @pytest.mark.parametrize("layers", [(WINDOW, FULL), (STATE, FULL)])
+    @pytest.mark.parametrize("group", [0, 1])
+    def test_a_hybrid_misses_without_one_of_its_groups(self, start, layers, group):
+        engine = start(layers)
+        scenarios.served(engine, PROMPT)
+        scenarios.remove_group(group)
+        assert scenarios.served(engine, PROMPT, PROMPT) == [0, HIT]
 
 
 @pytest.mark.parametrize("layout", [layout.name for layout in KVCacheLayout])
@@ -258,17 +270,6 @@ def test_a_damaged_store_costs_a_recompute_and_heals(start, layers, overlap, mon
     assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [0, HIT]
 
 
-def test_the_part_before_the_damage_is_served(start, monkeypatch, tmp_path):
-    monkeypatch.setenv("KVKEEP_MEMORY", "0")
-    engine = start()
-    engine.hit(PROMPT[:161])
-    head = entries(tmp_path)
-    engine.hit(PROMPT)
-    for path in set(entries(tmp_path)) - set(head):
-        path.unlink()
-    assert [engine.hit(PROMPT), engine.hit(PROMPT)] == [160, HIT]
-
-
 @pytest.mark.parametrize("layers", [(FULL, FULL), (WINDOW, FULL)])
 def test_a_hit_that_never_loads_is_offered_once(start, layers, monkeypatch):
     engine, tries = start(layers), []
@@ -405,6 +406,7 @@ def test_bad_settings_stop_the_start(start, llama, connector, message):
         ({"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}}, 0),
         ({"dtype": "float16"}, 0),
         ({"load_format": "dummy"}, 0),
+        ({"additional_config": {"of_a_plugin": 1}}, 0),
     ],
 )
 def test_only_what_shapes_kv_is_in_the_key(start, llama, options, hit):

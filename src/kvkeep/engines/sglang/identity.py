@@ -2,8 +2,7 @@
 
 import json
 import logging
-import os
-import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +11,13 @@ import torch
 from sglang.srt import runtime_context as context
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 
+from kvkeep.engines.sglang.incidental import INCIDENTAL
 from kvkeep.engines.sglang.updates import watch
 from kvkeep.engines.sglang.weights import launch_weights
-from kvkeep.identity.digest import digest
-from kvkeep.identity.model import Model
+from kvkeep.identity.engine_settings import with_content
+from kvkeep.identity.model import Model, private_weights
 
 log = logging.getLogger("kvkeep")
-
-# Every other flag about the model counts, so a flag that SGLang adds cannot cause a wrong hit.
-_ONLY_LOADING = re.compile(
-    r"model_path|revision|download_dir|load_format|model_loader_extra_config|model_checksum"
-    r"|trust_remote_code|startup_weight_load_mode|engine_info_bootstrap_port"
-    r"|quantization_param_path|(weight_loader|weight_cache|remote_instance)_\w+"
-)
-_SHAPES_KV = re.compile(
-    r"device|dllm_algorithm\w*|kt_method|speculative_algorithm|speculative_draft_\w+_size"
-    r"|\w*(attention_backend|attn_backend|dtype|quantization|indexer|int8_mamba_checkpoint)"
-    r"|enable_\w*(replay|replayssm|unified_memory|page_major_kv_layout|embedding_interpolation)"
-    r"|lora_target_modules|cp_strategy|enable_dsa_cache_layer_split"
-)
-_VARIABLE_SHAPES_KV = re.compile(r"SGLANG_\w*(KV_?CACHE|LAYOUT|ROPE|FP8|FP4|AITER|PARTITION)\w*")
 
 
 class Identity:
@@ -61,7 +47,7 @@ class Identity:
         launch = context.get_server_args() if self._published else None
         weights = self._weights
         if not weights or epoch or (launch and launch.weight_version != version):
-            weights = f"run-{digest(self._updates.run, epoch, launch and launch.model_path).hex()}"
+            weights = private_weights([self._updates.run, epoch, launch and launch.model_path])
         config = self._config
         return Model(
             config.model_name,
@@ -83,24 +69,22 @@ class Identity:
 
 
 def _flags() -> dict[str, Any]:
-    """The flags and variables that bear on KV, as SGLang has resolved them."""
+    """The flags and variables that may bear on KV, as SGLang has resolved them."""
     flags = {
-        n: v for n, v in _leaves(context.get_model()).items() if not _ONLY_LOADING.fullmatch(n)
+        name: with_content(value)
+        for group, bag in context.get_context()._config_bags.items()
+        for name, value in _leaves(bag)
+        if value is not None and not INCIDENTAL.has(group, name)
     }
-    for group in ("device", "exec", "lora", "memory", "mm", "parallel", "spec"):
-        leaves = _leaves(context.get_context().config_bag(group))
-        flags |= {name: value for name, value in leaves.items() if _SHAPES_KV.fullmatch(name)}
-    flags |= {name: v for name, v in os.environ.items() if _VARIABLE_SHAPES_KV.fullmatch(name)}
     as_json: dict[str, Any] = json.loads(json.dumps(flags, default=_spell))
-    return as_json
+    return as_json | INCIDENTAL.other_variables("SGLANG_", "SGL_")
 
 
 def _spell(value: object) -> object:
     return sorted(value) if isinstance(value, set | frozenset) else str(value)
 
 
-def _leaves(bag: Any) -> dict[str, object]:
-    leaves = dict(bag._fields)
+def _leaves(bag: Any) -> Iterator[tuple[str, object]]:
+    yield from bag._fields.items()
     for inner in bag._subs.values():
-        leaves |= _leaves(inner)
-    return leaves
+        yield from _leaves(inner)

@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE
 from kvkeep.arrays import Mask
 from kvkeep.cache.cache import Cache
 from kvkeep.cache.job import Blocks, Place
+from kvkeep.engines.outcome import tokens_moved
 from kvkeep.engines.sglang.layout import flat_pages, page_views
 from kvkeep.identity.chain import Chain
 from kvkeep.identity.model import Model
@@ -100,7 +101,7 @@ class Pool:
 
     def _run(self, cache: Cache, chain: Chain, blocks: Blocks, at: Place | None, save: bool) -> int:
         done = cache.save(chain, [blocks], at=at) if save else cache.load(chain, [blocks], at=at)
-        return done.result() // self._page_tokens
+        return tokens_moved(done) // self._page_tokens
 
     def _chain(self, keys: Keys) -> Chain:
         return Chain.from_keys(map(str.encode, keys), self._page_tokens)

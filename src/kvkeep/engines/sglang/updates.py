@@ -19,7 +19,19 @@ from sglang.utils import TypeBasedDispatcher
 log = logging.getLogger("kvkeep")
 
 _BRINGS_KV = re.compile(r"(Batch)?Tokenized\w+ReqInput|ContinueGenerationReqInput")
-_BRINGS_WEIGHTS = re.compile(r"(UpdateWeights?From\w+|(Begin|End)WeightUpdate)ReqInput")
+# Any other request counts as an update, so one that SGLang adds cannot cause a wrong hit.
+_LEAVES_WEIGHTS = re.compile(
+    r"""(Abort | (Pause|Continue)Generation | (Open|Close)Session | FlushCache | SlowDown | Shutdown
+    | (Batch)?Tokenized\w+ | Get\w+ | \w*HiCache\w* | \w+ExternalCorp\w+ | Profile | FreezeGC
+    | ConfigureLogging | SetInternalState | ExpertDistribution | PdRoleSwitch | Block
+    | (Init|Destroy)Weights\w*Group\w* | SendWeights\w+ | ResumeMemoryOccupation
+    | UpdateWeightVersion                 # which is in the key
+    | (Load|Unload)LoRAAdapter\w*         # each load gets an id of its own, which is in page keys
+    | ScaleElasticEP | ElasticScaleUpdate # as is the number of expert ranks
+    | EncoderDispatchError | TokenizerWorkerRegistration | PauseContinueBroadcast
+    )Req(Input)?""",
+    re.VERBOSE,
+)
 
 
 class Updates:
@@ -82,6 +94,8 @@ def _changes_weights(request: Any) -> bool:
             released = not request.tags or "weights" in request.tags
             return released and not get_exec().features.enable_weights_cpu_backup
         case "CheckWeightsReqInput":
-            return bool(request.action == "reset_tensors")
-        case name:
-            return bool(_BRINGS_WEIGHTS.fullmatch(name))
+            return request.action not in ("checksum", "snapshot", "compare")
+        case "RpcReqInput":  # calls any method of the scheduler
+            return request.method not in ("save_remote_model", "save_sharded_model")
+        case name:  # replies pass through dispatchers too
+            return name.endswith(("Req", "ReqInput")) and not _LEAVES_WEIGHTS.fullmatch(name)

@@ -43,7 +43,7 @@ class Call:
         target = _running.get() if self._drafts else None
         silent = target is not None and name_of(target._keeper.model) == name_of(keeper.model)
         self._meter = Meter(keeper, arguments, silent)
-        self._started = self._saved = False
+        self._started = self._weights_read = False
         self._cache: Any = None
         self._recording: Recording | None = None
 
@@ -83,6 +83,7 @@ class Call:
     def _after_forward(self, *_: object) -> None:
         if _running.get() is self:
             self._meter.after_pass()
+            self._weights_read = False  # the caller's code runs between passes
 
     def _run_uncached(self, reason: str) -> None:
         self._report(Reuse(reason=reason))
@@ -93,15 +94,12 @@ class Call:
             return inputs  # a later round of drafts, which goes on from the first round's cache
         try:
             prompts = self._read_prompts(inputs, cache)
-            binding = self._keeper.bind()
-            binding.check(prompts, cache)
+            binding, done = self._restore(prompts, cache, inputs["input_ids"].shape[1])
         except UncacheableError as reason:
             self._run_uncached(str(reason))
             return inputs
 
         tokens, traits = inputs["input_ids"], binding.traits
-        self._keeper.await_saves(prompts)
-        done = restore(binding.kept, traits.groups, prompts, cache, room=tokens.shape[1])
         self._report(Reuse(prompts.count(prompts.columns), prompts.count(done)))
         self._meter.restored(binding.kept, prompts, done)
         self._cache = cache
@@ -121,12 +119,23 @@ class Call:
         self._recording.feed(tokens[:, done:])
         return cut(inputs, done, tokens.shape[1]) if done else inputs
 
+    def _restore(self, prompts: Prompts, cache: Any, room: int) -> tuple[Binding, int]:
+        """Weights can be written silently, so a hit is used only once all have been read."""
+        while True:
+            binding = self._keeper.bind()
+            binding.check(prompts, cache)
+            self._keeper.await_saves(prompts)
+            confirm = partial(self._keeper.still_fits, binding, thorough=True)
+            done = restore(binding.kept, binding.traits.groups, prompts, cache, room, confirm)
+            if done is not None:
+                return binding, done
+
     def _save(self, binding: Binding, saves: list[Save]) -> list[Future[int]]:
-        """The first saves check all the weights, so that none is published under a stale digest."""
+        """Nor is KV published before that."""
         if not saves:
             return []
-        first, self._saved = not self._saved, True
-        return self._keeper.save(binding, saves, thorough=first)
+        thorough, self._weights_read = not self._weights_read, True
+        return self._keeper.save(binding, saves, thorough=thorough)
 
     def _read_prompts(self, inputs: Inputs, cache: Any) -> Prompts:
         if self._keeper.model.config.is_encoder_decoder:

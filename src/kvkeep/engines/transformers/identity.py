@@ -8,9 +8,12 @@ import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from kvkeep.engines.transformers.code import code_of
 from kvkeep.engines.transformers.reuse import UncacheableError
-from kvkeep.engines.transformers.values import SCALARS, Values, name_in_code, readable, settings_of
+from kvkeep.engines.transformers.values import SCALARS, Values, readable, settings_of
 from kvkeep.identity.digest import digest
 from kvkeep.identity.live_weights import LiveWeights
 from kvkeep.identity.model import Model
@@ -36,6 +39,10 @@ class Identity:
         with self._lock:
             weights = self._weights.digest(tensors, thorough=thorough)
         attention = [config._attn_implementation for config in configs.values()]
+        kinds = dict.fromkeys(type(module) for module in named.values())
+        code = [code_of(kind.forward, kind, values) for kind in kinds]
+        for registry in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
+            code += [code_of(f, object, values) for f in map(registry.get, attention) if f]
         # `explain` names the keys that differ, so what users change has a key of its own.
         config = {
             "engine": f"transformers {transformers.__version__}",
@@ -43,9 +50,11 @@ class Identity:
             "adapter": _active_adapters(self._model),
             "device": ", ".join(devices),
             "autocast": ", ".join(filter(None, map(_autocast, devices))) or None,
+            "float32": _float32_precision(devices),
             "training": self._model.training,
             "model_config": digest(values.plain(list(configs.values()))).hex(),
             "modules": digest(modules).hex(),
+            "code": digest(code).hex(),
         }
         return Model(name_of(self._model), weights, config=config)
 
@@ -68,7 +77,7 @@ def _describe(
     tensors: dict[str, torch.Tensor],
     configs: dict[int, PreTrainedConfig],
 ) -> object:
-    """A module's code and settings, such as an adapter's scaling. Collects what else it holds."""
+    """A module's class and settings, such as an adapter's scaling. Collects what else it holds."""
     own = vars(module)
     _check_hooks(name or "the model", own)
     # Accelerate replaces `forward` only to move tensors between devices.
@@ -89,7 +98,7 @@ def _describe(
             configs[id(value)] = value
         else:
             settings[key] = values.plain(value)
-    return name, type(module).__qualname__, name_in_code(type(module).forward), settings
+    return name, type(module).__qualname__, settings
 
 
 def _drops_out(module: nn.Module) -> bool:
@@ -107,6 +116,12 @@ def _check_hooks(owner: str, holder: Mapping[str, Any], prefix: str = "") -> Non
         for hook in list(hooks.values()):
             if not (getattr(hook, "__module__", None) or "").startswith(_OBSERVERS):
                 raise UncacheableError(f"a forward hook on {owner} may change its output")
+
+
+def _float32_precision(devices: list[str]) -> str:
+    """Torch can be told to multiply float32 matrices in TF32 or bfloat16."""
+    backend: Any = torch.backends.cuda if "cuda" in devices else torch.backends.mkldnn
+    return str(backend.matmul.fp32_precision).replace("none", "ieee")
 
 
 def _autocast(device: str) -> str | None:

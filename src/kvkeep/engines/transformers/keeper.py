@@ -56,21 +56,30 @@ class Keeper:
         self._pending: dict[Future[int], _Pending] = {}
 
     def bind(self) -> Binding:
-        """The binding for the model as it is now."""
+        """The binding for the model as it is now, unless a weight was written silently."""
         if self._store.closed:
             raise UncacheableError("the store is closed")
         with self._lock:
-            binding = self._bindings.get(self._identity.read()) or self._open()
+            binding = (
+                self._bindings.get(self._identity.read())
+                # What changes a setting, as merging an adapter does, often writes weights too.
+                or self._bindings.get(self._identity.read(thorough=True))
+                or self._open()
+            )
         if isinstance(binding, str):
             raise UncacheableError(binding)
         return binding
 
+    def still_fits(self, binding: Binding, *, thorough: bool) -> bool:
+        """Whether the model is unchanged. `thorough` reads every byte of its weights."""
+        try:
+            return self._identity.read(thorough=thorough) == binding.kept.model
+        except UncacheableError:
+            return False
+
     def save(self, binding: Binding, saves: list[Save], *, thorough: bool) -> list[Future[int]]:
         """Saves nothing if the model has changed since the call began."""
-        try:
-            if self._store.closed or self._identity.read(thorough=thorough) != binding.kept.model:
-                return []
-        except UncacheableError:
+        if self._store.closed or not self.still_fits(binding, thorough=thorough):
             return []
         futures = []
         for chain, blocks in saves:

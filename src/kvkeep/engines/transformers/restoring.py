@@ -1,7 +1,8 @@
 """Fills a call's empty cache with the longest prefix that every row has in the store."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from kvkeep.cache.cache import Cache
 from kvkeep.cache.job import batched
+from kvkeep.engines.outcome import tokens_moved
 from kvkeep.engines.transformers.layers import Layers, Place, Tensors
 from kvkeep.engines.transformers.prompts import BLOCK_TOKENS, Prompts
 from kvkeep.identity.chain import Chain
@@ -18,8 +20,18 @@ _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64  # as torch aligns its own tensors
 
 
-def restore(kept: Cache, groups: Sequence[Layers], prompts: Prompts, cache: Any, room: int) -> int:
-    """Returns the columns restored. The forward pass will fill the cache up to `room` columns."""
+def restore(
+    kept: Cache,
+    groups: Sequence[Layers],
+    prompts: Prompts,
+    cache: Any,
+    room: int,
+    confirm: Callable[[], bool],
+) -> int | None:
+    """Returns the columns restored. The forward pass will fill the cache up to `room` columns.
+
+    `confirm` is asked while a hit loads. If it declines, the result is None and the cache empty.
+    """
     chains = [prompts.chain(row, tokens) for row, tokens in enumerate(prompts.tokens)]
     columns = prompts.columns - 1  # the last token is computed, for its logits
     if any(layers.recurrent for layers in groups):
@@ -35,7 +47,11 @@ def restore(kept: Cache, groups: Sequence[Layers], prompts: Prompts, cache: Any,
         reached = min(prompts.pads[row] + kept.lookup(head) for row, head in heads.items())
         if reached >= columns:
             spans = [_span(layers, columns, room) for layers in groups]
-            reached, tensors = _load(kept, groups, spans, prompts.pads, heads)
+            loads, tensors = _load(kept, groups, spans, prompts.pads, heads)
+            confirmed = confirm()
+            reached = min(prompts.pads[row] + tokens_moved(load) for row, load in loads.items())
+            if not confirmed:
+                return None
             if reached >= columns:
                 for layers, own, span in zip(groups, tensors, spans, strict=True):
                     layers.install(cache, own, span.start, columns)
@@ -58,8 +74,8 @@ def _load(
     spans: Sequence[range],
     pads: Sequence[int],
     heads: dict[int, Chain],
-) -> tuple[int, list[Tensors]]:
-    """Returns the column that every row reached, and each group's tensors."""
+) -> tuple[dict[int, Future[int]], list[Tensors]]:
+    """Starts a load for each row. Returns those, and each group's tensors."""
     tensors = [
         _allocate(layers, len(pads), len(span)) for layers, span in zip(groups, spans, strict=True)
     ]
@@ -74,7 +90,7 @@ def _load(
             for layers, own, span in zip(groups, tensors, spans, strict=True)
         ]
         loads[row] = kept.load(head, blocks)
-    return min(pads[row] + load.result() for row, load in loads.items()), tensors
+    return loads, tensors
 
 
 def _allocate(layers: Layers, rows: int, columns: int) -> Tensors:

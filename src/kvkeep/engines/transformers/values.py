@@ -17,7 +17,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from kvkeep.engines.transformers.reuse import UncacheableError
-from kvkeep.identity.live_weights import LiveWeights
+from kvkeep.identity.live_weights import tensors_digest
 
 # Where a model came from and how it is called, as opposed to what it computes.
 _INCIDENTAL = frozenset(vars(nn.Module())) | {
@@ -30,7 +30,7 @@ _INCIDENTAL = frozenset(vars(nn.Module())) | {
     "_attn_implementation_internal",  # which has a key of its own
 }
 SCALARS = frozenset({bool, int, float, str, type(None)})
-_PRINTABLE = (enum.Enum, torch.dtype, torch.device, bytes, complex, range, slice, PurePath)
+_PRINTABLE = enum.Enum | torch.dtype | torch.device | bytes | complex | range | slice | PurePath
 _INERT = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
 
 
@@ -61,10 +61,10 @@ class Values:
             case set() | frozenset():
                 return sorted(str(self.plain(item)) for item in value)
             case torch.Tensor():
-                return LiveWeights().digest({"": readable(value)})
+                return tensors_digest({"": readable(value)})
             case np.generic() | np.ndarray():
                 return self.plain(value.tolist())
-            case _ if isinstance(value, _PRINTABLE):
+            case _ if value is ... or isinstance(value, _PRINTABLE):
                 return str(value)
         return self.plain(_parts(value))
 
@@ -75,7 +75,8 @@ def settings_of(holder: object) -> dict[str, Any]:
 
 
 def name_in_code(code: Any) -> str:
-    return f"{code.__module__}.{getattr(code, '__qualname__', type(code).__qualname__)}"
+    module = getattr(code, "__module__", None)
+    return f"{module}.{getattr(code, '__qualname__', type(code).__qualname__)}"
 
 
 def readable(tensor: torch.Tensor) -> torch.Tensor:

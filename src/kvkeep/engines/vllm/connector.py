@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from kvkeep.engines.vllm import identity
 from kvkeep.engines.vllm.groups import layer_groups
-from kvkeep.engines.vllm.hooks import caller, survive_module_scan
+from kvkeep.engines.vllm.hooks import caller, callers, survive_module_scan, wrap
 from kvkeep.engines.vllm.keys import Hashing
 from kvkeep.engines.vllm.messages import Report, Step
 from kvkeep.engines.vllm.metrics import Meter, export
@@ -82,6 +83,8 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         if self._store:
+            from vllm.v1.engine.core import EngineCore  # noqa: PLC0415 - it imports connectors
+
             config = self._vllm_config
             hashing = Hashing(
                 math.gcd(*(group.block_tokens for group in self._groups)),
@@ -99,6 +102,13 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 saves=self._kv_transfer_config.is_kv_producer,
                 resumes_anywhere=self._resumes_anywhere,
             )
+            wrap(next(callers(EngineCore), None), ["collective_rpc"], self._run_on_workers)
+
+    def _run_on_workers(self, rpc: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        """The way of all the user's code to the workers, where it may write to their weights."""
+        if self._scheduler:
+            self._scheduler.doubt_weights()
+        return rpc(*args, **kwargs)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
         """It is another connector's. The base class would refuse it for a pipeline."""
@@ -162,7 +172,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 'kvkeep: add "kv_load_failure_policy": "recompute" at the top level of '
                 "--kv-transfer-config, or an evicted or damaged entry would fail its request"
             )
-        files_digest = partial(identity.files_digest, config, self._store.settings.dir)
+        files_digest = partial(identity.files_digest, engine, self._store.settings.dir)
         model = identity.model_of(config, files_digest(identity.configured_at(config)))
         blocks = self._kv_cache_config.num_blocks
         groups = [(group, pages_of(kv_caches, group, blocks)) for group in self._groups]

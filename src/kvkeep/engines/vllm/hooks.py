@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -14,12 +14,16 @@ def wrap(target: object, methods: Iterable[str], around: Callable[..., object]) 
             setattr(target, name, update_wrapper(partial(around, method), method))
 
 
+def callers(kind: type) -> Iterator[Any]:
+    """The objects of this kind up the stack: vLLM hands a connector none of its own."""
+    owners = (call.frame.f_locals.get("self") for call in inspect.stack(context=0))
+    return (owner for owner in owners if isinstance(owner, kind))
+
+
 def caller(kind: type) -> Any:
-    """The nearest object of this kind up the stack: vLLM hands a connector none of its own."""
-    for call in inspect.stack(context=0):
-        if isinstance(candidate := call.frame.f_locals.get("self"), kind):
-            return candidate
-    raise RuntimeError("kvkeep does not support this version of vLLM: see docs/vllm.md")
+    if (nearest := next(callers(kind), None)) is None:
+        raise RuntimeError("kvkeep does not support this version of vLLM: see docs/vllm.md")
+    return nearest
 
 
 def survive_module_scan() -> None:

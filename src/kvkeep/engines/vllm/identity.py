@@ -2,17 +2,23 @@
 
 import platform
 import re
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 import vllm
 from vllm.config import VllmConfig
 from vllm.config.utils import normalize_value
 from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
 
+from kvkeep.engines.vllm.incidental import INCIDENTAL
 from kvkeep.identity.checkpoint import checkpoint_digest
 from kvkeep.identity.digest import digest
+from kvkeep.identity.engine_settings import with_content
 from kvkeep.identity.model import Model
 
 # Others make their weights up, or fetch them from elsewhere than the model's files.
@@ -21,42 +27,11 @@ _FORMATS_FROM_FILES = {
     *("safetensors", "fastsafetensors", "instanttensor"),
     *("runai_streamer", "runai_streamer_sharded"),
 }
-_MODEL = (
-    *("hf_config", "dtype", "quantization", "quantization_config", "code_revision"),
-    *("model_impl", "model_class_overrides", "runner_type", "disable_sliding_window"),
-)
-_MULTIMODAL = (
-    *("media_io_kwargs", "mm_processor_kwargs", "mm_device_do_normalize"),
-    *("mm_encoder_attn_dtype", "video_pruning_rate", "video_pruning_method"),
-)
-_CACHE = (
-    *("cache_dtype", "sliding_window_cache_dtype", "kv_cache_dtype_skip_layers", "sliding_window"),
-    *("mamba_cache_dtype", "mamba_ssm_cache_dtype", "use_replayssm", "use_kda_recoverssm"),
-    *("kv_cache_layout", "kv_sharing_fast_prefill", "swa_bounded_replay"),
-)
-_CONTEXT_PARALLEL = ("decode_context_parallel_size", "cp_kv_cache_interleave_size")
-_DRAFTING = ("method", "num_speculative_tokens", "parallel_drafting", "kv_cache_dtype")
-_ADAPTERS = (
-    *("lora_dtype", "target_modules", "enable_embedding_modules", "enable_tower_connector_lora"),
-    *("enable_mixed_moe_lora_format", "enable_moe_shared_loras"),
-)
 _ROPE_BY_CONTEXT_LENGTH = re.compile(r'"(longrope|su|dynamic|short_factor)"')
 
 
 def model_of(config: VllmConfig, weights: str | None) -> Model:
     """This worker's shard of the model."""
-    layers = config.compilation_config.static_forward_context
-    settings = {
-        "vllm": vllm.__version__,
-        "device": _device(config),
-        "models": [_model_settings(model) for model in _models(config)],
-        "cache": _pick(config.cache_config, _CACHE),
-        "attention": config.attention_config,
-        "layers": {name: _layer_settings(layer) for name, layer in layers.items()},
-        "loader": _pick(config.load_config, ("load_format", "model_loader_extra_config")),
-        "context_parallel": _pick(config.parallel_config, _CONTEXT_PARALLEL),
-        "drafting": _pick(config.speculative_config, _DRAFTING) if _draft(config) else None,
-    }
     tensor, pipeline, context = get_tp_group(), get_pp_group(), get_pcp_group()
     return Model(
         config.model_config.model,
@@ -67,27 +42,46 @@ def model_of(config: VllmConfig, weights: str | None) -> Model:
         pp_size=pipeline.world_size,
         cp_rank=context.rank_in_group,
         cp_size=context.world_size,
-        config={name: normalize_value(value) for name, value in settings.items()},
+        config=settings_of(config),
     )
 
 
-def files_digest(config: VllmConfig, memo_dir: Path, loaded_after: float) -> str | None:
+def settings_of(config: VllmConfig) -> dict[str, object]:
+    """Each has a name of its own, by which `explain` can point to it."""
+    layers = config.compilation_config.static_forward_context
+    # Drafts from no model, as n-grams, leave no KV.
+    settings = _settings(config, skip="" if _draft(config) else "speculative_config")
+    return {
+        "engine": f"vllm {vllm.__version__}, transformers {transformers.__version__}",
+        "device": _device(config),
+        "layers": normalize_value({name: _layer_settings(layer) for name, layer in layers.items()}),
+        "rope_length": list(map(_rope_length, _models(config))),
+        **dict(settings),
+        **INCIDENTAL.other_variables("VLLM_"),
+    }
+
+
+def files_digest(worker: Any, memo_dir: Path, loaded_after: float) -> str | None:
     """Stands for the files of the model and of its draft model, if vLLM's weights are theirs."""
-    if config.load_config.load_format not in _FORMATS_FROM_FILES:
+    config = worker.vllm_config
+    loaders = [config.load_config, getattr(config.speculative_config, "draft_load_config", None)]
+    if any(loader and loader.load_format not in _FORMATS_FROM_FILES for loader in loaders):
         return None
+    sources = [(m.model_weights or m.model, m.revision, None) for m in _models(config)]
+    for module in worker.get_model().modules():  # Ultravox takes its decoder from elsewhere
+        others = getattr(module, "secondary_weights", ())
+        sources += [(other.model_or_path, other.revision, other.subfolder) for other in others]
+    files = partial(
+        checkpoint_digest, hub_cache=config.load_config.download_dir, unchanged_since=loaded_after
+    )
     digests = [
-        checkpoint_digest(
-            model.model_weights or model.model,
-            getattr(model.revision, "resolved", model.revision),  # the commit, not the branch
-            memo_dir,
-            hub_cache=config.load_config.download_dir,
-            unchanged_since=loaded_after,
-        )
-        for model in _models(config)
+        # By the commit, not the branch.
+        files(name, getattr(revision, "resolved", revision), memo_dir, subfolder=subfolder)
+        for name, revision, subfolder in sources
     ]
     if None in digests:
         return None
-    return digest("with a draft", digests).hex() if _draft(config) else digests[0]
+    return digest("several", digests).hex() if digests[1:] else digests[0]
 
 
 def configured_at(config: VllmConfig) -> float:
@@ -97,7 +91,7 @@ def configured_at(config: VllmConfig) -> float:
 
 
 def adapter_settings(config: VllmConfig) -> object:
-    return normalize_value(_pick(config.lora_config, _ADAPTERS))
+    return config.lora_config and dict(_settings(config.lora_config))
 
 
 def _draft(config: VllmConfig) -> Any:
@@ -112,15 +106,32 @@ def _models(config: VllmConfig) -> list[Any]:
     return list(filter(None, [config.model_config, _draft(config)]))
 
 
-def _model_settings(model: Any) -> dict[str, object]:
-    settings = _pick(model, _MODEL) | _pick(model.multimodal_config, _MULTIMODAL)
-    if _ROPE_BY_CONTEXT_LENGTH.search(model.hf_config.to_json_string()):
-        settings["max_model_len"] = model.max_model_len
-    return settings
+def _settings(config: Any, path: str = "", skip: str = "") -> Iterator[tuple[str, object]]:
+    """Every field of one of vLLM's configuration classes, and of those inside it, that counts."""
+    for name in (field.name for field in fields(config)):
+        value = getattr(config, name, None)
+        if value is None or name == skip or INCIDENTAL.has(type(config).__name__, name):
+            continue
+        if is_dataclass(value) and type(value).__module__.startswith("vllm.config."):
+            yield from _settings(value, f"{path}{name.removesuffix('_config')}.")
+        else:
+            yield path + name, with_content(_spelled(value))
+
+
+def _spelled(value: object) -> object:
+    try:
+        return normalize_value(value)
+    except TypeError:  # an object of a plugin's: at worst its address makes a miss of a hit
+        return repr(value)
+
+
+def _rope_length(model: Any) -> int | None:
+    depends = _ROPE_BY_CONTEXT_LENGTH.search(model.hf_config.to_json_string())
+    return model.max_model_len if depends else None
 
 
 def _layer_settings(layer: Any) -> dict[str, object]:
-    scales = _pick(layer, ("_k_scale", "_v_scale"))
+    scales: dict[str, Any] = {name: getattr(layer, name, None) for name in ("_k_scale", "_v_scale")}
     settings: dict[str, object]
     settings = {name: scale.tolist() for name, scale in scales.items() if torch.is_tensor(scale)}
     if hasattr(layer, "get_attn_backend"):
@@ -133,8 +144,3 @@ def _device(config: VllmConfig) -> list[object]:
         return [kind]
     # The CPU back end orders the bytes of a block to suit the instruction set.
     return [kind, platform.machine(), torch.cpu._is_amx_tile_supported()]
-
-
-def _pick(source: object, names: tuple[str, ...]) -> dict[str, Any]:
-    """Those of the attributes that this version of vLLM has."""
-    return {name: getattr(source, name) for name in names if hasattr(source, name)}

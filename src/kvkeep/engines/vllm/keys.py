@@ -50,6 +50,8 @@ class RequestKeys:
         # A streaming session rewrites its own past.
         if self._request.resumable or (self._adapter and not self.adapter):
             return 0
+        if (pooling := self._request.pooling_params) and pooling.extra_kwargs:  # token types
+            return 0
         known: int = min(self._request.num_tokens, self._first_unseen) - self._hashing.lookahead
         return max(known, 0)
 
@@ -92,7 +94,8 @@ class RequestKeys:
 
 def _mark(feature: Any, content: object) -> tuple[int, object]:
     place = feature.mm_position
-    return place.offset, (feature.modality, feature.identifier, content, place.offset, place.length)
+    span = place.offset, place.length, _spelled(place.is_embed)
+    return place.offset, (feature.modality, feature.identifier, content, span)
 
 
 def _content(item: Any) -> object:

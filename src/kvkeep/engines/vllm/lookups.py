@@ -92,7 +92,7 @@ class Ranks:
         self._caches: list[Cache] = []
         self._remote: dict[int, Shard] = {}
         self._followers: frozenset[int] = frozenset()
-        self._asked = self._wanted = self._awaited = self._was_reset = False
+        self._asked = self._wanted = self._awaited = self._was_exposed = False
         self._numbers = itertools.count()
         self._unsent: dict[int, Chain] = {}
         self._open: dict[int, Lookup] = {}
@@ -108,9 +108,9 @@ class Ranks:
         self._wanted = not self._asked
         return self._asked and not self._awaited
 
-    def forget(self, *, was_reset: bool) -> None:
+    def forget(self, *, was_exposed: bool) -> None:
         self._asked = self._wanted = False
-        self._was_reset |= was_reset
+        self._was_exposed |= was_exposed
 
     def ask(self, chain: Chain) -> Lookup:
         lookup = Lookup(Probe(self._thread, self._caches, chain), self._caches, self._remote)
@@ -121,9 +121,9 @@ class Ranks:
 
     def fill(self, step: Step) -> None:
         if self._wanted and not self._awaited:
-            step.introduce, step.was_reset = True, self._was_reset
+            step.introduce, step.was_exposed = True, self._was_exposed
             self._asked, self._awaited, self._shards = True, True, {}
-            self._wanted = self._was_reset = False
+            self._wanted = self._was_exposed = False
         step.lookups, self._unsent = self._unsent, {}
         step.remote_ranks, step.following_ranks = frozenset(self._remote), self._followers
 

@@ -56,8 +56,8 @@ class Step:
     number: int
     introduce: bool = False
     """Asks for each rank's `Shard`."""
-    was_reset: bool = False
-    """vLLM has announced new weights since the last introduction."""
+    was_exposed: bool = False
+    """The weights may have been written in place since the last introduction."""
     idle: bool = False
     """No request is running, so a worker delays nobody if it waits for a transfer."""
     lookups: dict[int, Chain] = field(default_factory=dict)

@@ -63,7 +63,7 @@ class Scheduler:
         self._store, self._manager, self._groups, self._hashing = store, manager, groups, hashing
         self._ranks, self._saves = Ranks(store, ranks), saves
         # A reset of vLLM's own cache is all that it needs after weights were written in place.
-        self.holds = Holds(manager, ranks, lambda: self._forget_weights(was_reset=False))
+        self.holds = Holds(manager, ranks, self.doubt_weights)
         self._resumes_anywhere, self.meter = resumes_anywhere, meter
         self.events = None
         if manager.enable_kv_cache_events:
@@ -145,7 +145,7 @@ class Scheduler:
             if progress := self._requests.get(request_id):
                 progress.load_failed, progress.saved = True, 0
         if report.weights_changed:
-            self._forget_weights(was_reset=False)
+            self._forget_weights(was_exposed=False)
 
     def finish(self, request: Any) -> None:
         progress = self._requests.pop(request.request_id, None)
@@ -159,7 +159,11 @@ class Scheduler:
         """vLLM is about to replace its weights, or to sleep. Stored entries stay as they are."""
         while self._step.saves:  # their blocks may not survive until the next step
             self.holds.release(self._step.saves.popitem()[0])
-        self._forget_weights(was_reset=True)
+        self.doubt_weights()
+
+    def doubt_weights(self) -> None:
+        """Nothing more is loaded or saved until every rank has read its weights again."""
+        self._forget_weights(was_exposed=True)
 
     def close(self) -> None:
         if self.events:
@@ -174,8 +178,8 @@ class Scheduler:
         self._requests[request.request_id] = progress
         return progress
 
-    def _forget_weights(self, *, was_reset: bool) -> None:
-        self._ranks.forget(was_reset=was_reset)
+    def _forget_weights(self, *, was_exposed: bool) -> None:
+        self._ranks.forget(was_exposed=was_exposed)
         for progress in self._requests.values():
             progress.lookup, progress.saved = None, 0
 

@@ -4,9 +4,8 @@ vLLM tells a connector nothing when weights or adapters are replaced, and a rese
 up to the user. So the methods that replace them are wrapped.
 """
 
-import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,10 @@ from kvkeep.engines.vllm.hooks import wrap
 from kvkeep.engines.vllm.messages import Adapter
 from kvkeep.identity.checkpoint import checkpoint_digest
 from kvkeep.identity.digest import digest
+from kvkeep.identity.live_weights import tensors_digest
+from kvkeep.identity.model import private_weights
 
-_SAMPLED = 32
-_UPDATES = ("update_weights", "finish_weight_update", "reset_weights")
+_UPDATES = ("update_weights", "finish_weight_update", "reset_weights", "update_config")
 
 
 class Weights:
@@ -33,8 +33,8 @@ class Weights:
         self._models = [m for m in (worker.get_model(), worker.get_draft_model()) if m is not None]
         self._files_digest, self._next_step = files_digest, next_step
         self._at_start = self._digest = at_start
-        self._sample, self._updated = _sample(self._models), False
-        self._checksum_at_start = self._checksum = _checksum(self._models, self._sample)
+        self._checksum_at_start = self._checksum = _digest_of(self._models)
+        self._updated = False
         self.changed_at = 0
         """The first step that ran with the present weights."""
         wrap(worker, ["reload_weights"], self._reload)
@@ -42,20 +42,22 @@ class Weights:
         for model in self._models:  # trainers call this one directly
             wrap(model, ["load_weights"], self._update)
 
-    def fingerprint(self, step: int, *, was_reset: bool) -> str:
-        """Stands for the present weights. Those that no files stand for get a name of their own."""
-        sampled, self._sample = self._sample, _sample(self._models)
-        if self._updated or was_reset or sampled != self._sample:
-            checksum = _checksum(self._models, self._sample)
+    def fingerprint(self, step: int, *, was_exposed: bool) -> str:
+        """Stands for the present weights. Those that no files stand for get a name of their own.
+
+        `was_exposed` says that they may have been written in place, so every byte is read.
+        """
+        if self._updated or was_exposed:
+            checksum = _digest_of(self._models)
             if not self._updated and (checksum is None or checksum != self._checksum):
-                self._digest, self.changed_at = _unique(), step
+                self._digest, self.changed_at = private_weights(), step
             if self._digest == self._at_start and checksum != self._checksum_at_start:
-                self._digest = _unique()
+                self._digest = private_weights()
             self._checksum, self._updated = checksum, False
         return self._digest
 
     def _update(self, method: Callable[..., object], *args: object, **kwargs: object) -> object:
-        self._digest, self.changed_at, self._updated = _unique(), self._next_step(), True
+        self._digest, self.changed_at, self._updated = private_weights(), self._next_step(), True
         return method(*args, **kwargs)
 
     def _reload(
@@ -104,43 +106,15 @@ class Adapters:
                 self._changed_at[known_as] = 0
             elif self._digests[known_as] != content:
                 self._changed_at[known_as] = self._next_step()
-            self._digests[known_as] = content or _unique()
+            self._digests[known_as] = content or private_weights()
         return names
 
 
-def _unique() -> str:
-    return f"run-{secrets.token_hex(16)}"
-
-
-def _flattened(models: Sequence[torch.nn.Module]) -> list[torch.Tensor] | None:
-    """Each parameter in the order of its memory. None if one hides its bytes."""
+def _digest_of(models: list[torch.nn.Module]) -> str | None:
+    """Of every byte of the parameters. None if one hides its bytes."""
     tensors = [parameter.data for model in models for parameter in model.parameters()]
     if any(type(tensor) is not torch.Tensor or tensor.is_meta for tensor in tensors):
         return None
-    return [
-        t.permute(sorted(range(t.ndim), key=t.stride, reverse=True)).reshape(-1) for t in tensors
-    ]
-
-
-def _sample(models: Sequence[torch.nn.Module]) -> bytes:
-    """A few elements of each parameter: enough to see training, and what a sum cannot: order."""
-    picks = (flat[:: len(flat) // _SAMPLED | 1].cpu() for flat in _flattened(models) or ())
-    return b"".join(
-        pick.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
-        for pick in picks
-    )
-
-
-def _checksum(models: Sequence[torch.nn.Module], sample: bytes) -> object:
-    """Reads every byte, at the speed of the device. None if that cannot be done."""
-    if (tensors := _flattened(models)) is None:
-        return None
-    sums = []
-    for tensor in tensors:
-        data = tensor.view(torch.uint8)
-        # Sums of narrower words would go through a widened copy.
-        start = min(-data.storage_offset() % 8, len(data))
-        stop = start + (len(data) - start) // 8 * 8
-        words = data[start:stop].view(torch.int64) if stop > start else data[:0]
-        sums.append(words.sum() + data[:start].sum() + data[stop:].sum())
-    return [int(total) for total in sums], sample
+    # In the order of their memory, which takes no copy.
+    flat = (t.permute(sorted(range(t.ndim), key=t.stride, reverse=True)) for t in tensors)
+    return tensors_digest({str(index): tensor for index, tensor in enumerate(flat)})

@@ -1,6 +1,5 @@
 """A worker's side: moves the blocks that the scheduler names."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from kvkeep.cache.job import Blocks
+from kvkeep.engines.outcome import tokens_moved
 from kvkeep.engines.vllm.hooks import wrap
 from kvkeep.engines.vllm.lookups import Probe, fitted, lookup_threads, place_of
 from kvkeep.engines.vllm.messages import Job, LayerGroup, Load, Report, Shard, Step
@@ -16,8 +16,6 @@ from kvkeep.identity.model import Model
 from kvkeep.layout.pages import Pages
 from kvkeep.store import Store
 from kvkeep.transfer.choice import mover_for
-
-log = logging.getLogger("kvkeep")
 
 _IDLE_WAIT = 0.01  # seconds; also the most that a new request waits behind a transfer
 _FREES_KV_MEMORY = ("sleep", "discard", "reload_weights", "start_weight_update")
@@ -61,7 +59,7 @@ class Worker:
         self.start_saves()  # the early stages of a pipeline can skip the end of a step
         self._step, self._unstarted = step, step.saves
         if step.introduce:
-            weights = self._weights.fingerprint(step.number, was_reset=step.was_reset)
+            weights = self._weights.fingerprint(step.number, was_exposed=step.was_exposed)
             shard = Shard(self._model, self._layout, place_of(self._store), weights)
             self._report.shards[self._rank], self._introduced_at = shard, step.number
         self._report.weights_changed = self._weights.changed_at > self._introduced_at
@@ -101,7 +99,7 @@ class Worker:
         over = {}
         for request_id in [id_ for id_, (_, moved) in self._loads.items() if moved.done()]:
             load, moved = self._loads.pop(request_id)
-            over[request_id] = load, (tokens := _outcome(moved, "load") or load.start)
+            over[request_id] = load, (tokens := tokens_moved(moved) or load.start)
             if tokens < load.chain.tokens:
                 self._report.failed.append(request_id)
         return over
@@ -109,7 +107,7 @@ class Worker:
     def report(self) -> Report:
         report, self._report = self._report, Report()
         for number in [number for number, moved in self._saves.items() if moved.done()]:
-            _outcome(self._saves.pop(number), "save")
+            tokens_moved(self._saves.pop(number))
             report.saved.append(number)
         for number, probe in list(self._probes.items()):
             if (masks := probe.poll()) is not None:
@@ -146,11 +144,3 @@ def _resolved(tokens: int) -> Future[int]:
     future: Future[int] = Future()
     future.set_result(tokens)
     return future
-
-
-def _outcome(moved: Future[int], what: str) -> int:
-    """An exception here would end the engine, and every request in it."""
-    if error := moved.exception():
-        log.error("kvkeep: a %s failed", what, exc_info=error)
-        return 0
-    return moved.result()

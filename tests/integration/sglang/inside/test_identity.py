@@ -1,16 +1,31 @@
 """Whatever changes KV changes where it is kept."""
 
+import fnmatch
+import inspect
 import json
 import math
+import os
+import re
+from array import array
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
+import sglang
 import torch
+from sglang.srt.environ import EnvField, envs
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.managers import io_struct as requests
+from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, Req
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.utils import get_storage_hash_str
+from sglang.srt.runtime_context import get_context
+from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.utils import TypeBasedDispatcher
 
-from kvkeep.engines.sglang import updates, weights
+from kvkeep.engines.sglang import identity, updates, weights
+from kvkeep.engines.sglang.incidental import INCIDENTAL
 from tests.integration.sglang.inside import parts
 
 KEY = "a page"
@@ -48,7 +63,14 @@ def store_a_page(storage):
 
 def test_flags_with_no_bearing_on_kv_keep_the_hits(files):
     assert store_a_page(relaunch(files))
-    flags = {"port": 1, "random_seed": 2, "max_total_tokens": 3, "load_format": "safetensors"}
+    flags = {
+        "port": 1,
+        "random_seed": 2,
+        "max_total_tokens": 3,
+        "base_gpu_id": 4,
+        "api_key": "5",
+        "load_format": "safetensors",
+    }
     assert relaunch(files, flags | {"weight_loader_disable_mmap": True}).exists(KEY)
 
 
@@ -69,12 +91,98 @@ def test_flags_with_no_bearing_on_kv_keep_the_hits(files):
         {"flags": {"speculative_algorithm": "EAGLE3"}},
         {"flags": {"speculative_draft_kv_cache_dtype": "fp8_e5m2"}},
         {"flags": {"weight_version": "2"}},
+        {"flags": {"forward_hooks": [{"hook_factory": "steering:add"}]}},
     ],
     ids=str,
 )
 def test_another_setting_misses(files, change):
     assert store_a_page(relaunch(files))
     assert not relaunch(files, **change).exists(KEY)
+
+
+def test_each_of_sglangs_flags_is_in_the_key_unless_it_is_listed_as_incidental(files):
+    def settings(bag):
+        yield from ((bag, name) for name in bag._fields)
+        for inner in bag._subs.values():
+            yield from settings(inner)
+
+    relaunch(files)
+    counted, before = set(), identity._flags()
+    for group, top in get_context()._config_bags.items():
+        for bag, name in [*settings(top), (top, "of_a_later_version")]:
+            with patch.dict(bag._fields, {name: "another value"}):
+                moved = identity._flags() != before
+            assert moved != INCIDENTAL.has(group, name), name
+            counted |= {name} if moved else set()
+        names = [name for _, name in settings(top)]
+        assert all(fnmatch.filter(names, pattern) for pattern in INCIDENTAL.patterns[group])
+    assert counted >= {
+        *("dtype", "kv_cache_dtype", "context_length", "is_embedding", "dllm_algorithm"),
+        *("forward_hooks", "debug_tensor_dump_input_file", "enable_mis", "enable_tf32_matmul"),
+        *("enable_quant_communications", "enable_w4a4_mxfp4_megamoe", "moe_runner_backend"),
+        *("kt_max_deferred_experts_per_token", "dsa_prefill_backend", "hisparse_config"),
+        *("mm_process_config", "enable_multi_layer_eagle", "experts_shared_outer_loras"),
+        "of_a_later_version",
+    }
+
+
+def test_each_of_sglangs_variables_is_in_the_key_unless_it_is_listed_as_incidental(files):
+    relaunch(files)
+    declared = [name for name, field in vars(type(envs)).items() if isinstance(field, EnvField)]
+    counted, before = set(), INCIDENTAL.other_variables("SGLANG_")
+    for name in [*declared, "SGLANG_OF_A_LATER_VERSION"]:
+        with patch.dict(os.environ, {name: "a secret"}):
+            if INCIDENTAL.other_variables("SGLANG_") != before:
+                counted.add(name.removeprefix("SGLANG_"))
+    assert counted >= {
+        *("USE_HND_KVCACHE", "MAMBA_CONV_DTYPE", "INT4_WEIGHT", "IMAGE_MAX_PIXELS", "PLUGINS"),
+        *("SKIP_SOFTMAX_PREFILL_THRESHOLD_SCALE_FACTOR", "SIMULATE_UNIFORM_EXPERTS"),
+        *("MINIMAX_M3_INDEX_TOPK_FREQ", "EXTERNAL_MODEL_PACKAGE", "OF_A_LATER_VERSION"),
+    }
+    assert not counted & {"PORT", "IS_FIRST_RANK_ON_NODE", "HICACHE_FILE_BACKEND_STORAGE_DIR"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setenv("SGLANG_INT4_WEIGHT", "1"),
+        lambda patch: patch.setattr(sglang, "__version__", "another"),
+        lambda patch: patch.setattr(torch.version, "hip", "7.0"),
+    ],
+    ids=["variable", "version", "rocm"],
+)
+def test_another_environment_misses(files, change, monkeypatch):
+    assert store_a_page(relaunch(files))
+    change(monkeypatch)
+    assert not relaunch(files).exists(KEY)
+
+
+def test_sglangs_page_keys_cover_the_adapter_the_tenant_the_image_and_a_drafts_next_token():
+    def first_key(tokens=range(17), bigrams=False, **inputs):
+        request = Req("id", "", array("q", tokens), SamplingParams(), **inputs)
+        ids = request.origin_input_ids[: 16 + bigrams]
+        key = RadixKey(ids, request.extra_key, is_bigram=bigrams, cache_salt=request.cache_salt)
+        return get_storage_hash_str(key, page_size=16)[0]
+
+    def placeholders(pixels):
+        image = MultimodalDataItem(modality=Modality.IMAGE, feature=pixels)
+        image.set_pad_value()
+        return [image.pad_value] * 17
+
+    keys = [
+        first_key(),
+        *(first_key(**{name: name}) for name in ("lora_id", "cache_salt", "extra_key")),
+        *(first_key(placeholders(torch.full((3, 4), shade))) for shade in (0.0, 1.0)),
+        *(first_key([*range(16), following], bigrams=True) for following in (1, 2)),
+    ]
+    assert len(set(keys)) == len(keys)
+
+
+def test_every_request_to_the_scheduler_is_known_to_change_the_weights_or_not():
+    source = inspect.getsource(Scheduler.init_request_dispatcher)
+    names = set(re.findall(r"\w+Req(?:Input)?\b", source))
+    changing = {name for name in names if not updates._LEAVES_WEIGHTS.fullmatch(name)}
+    assert changing == {type(update).__name__ for update in UPDATES[:-1]}
 
 
 def test_the_two_kinds_of_fp8_miss_though_both_pools_hold_bytes(files):
@@ -132,6 +240,9 @@ UPDATES = [
     requests.EndWeightUpdateReqInput(),
     requests.ReleaseMemoryOccupationReqInput(),
     requests.CheckWeightsReqInput(action="reset_tensors"),
+    requests.RpcReqInput(method="of_a_plugin"),
+    requests.DumperControlReqInput(method="configure", body={}),
+    type("OfALaterVersionReqInput", (), {})(),
 ]
 
 
@@ -164,6 +275,7 @@ def test_requests_that_leave_the_weights_alone_keep_the_hits():
     rig, keys = parts.rig(4), parts.keys(4)
     assert rig.set(keys)
     send(requests.CheckWeightsReqInput())
+    send(requests.RpcReqInput(method="save_sharded_model"))
     send(requests.ReleaseMemoryOccupationReqInput(tags=["kv_cache"]))
     send(requests.DestroyWeightsUpdateGroupReqInput())
     assert rig.exists(keys) == 4
