@@ -2,12 +2,14 @@ from pathlib import Path
 
 import pytest
 
+import kvkeep
 from kvkeep.settings import Settings
 
 
 @pytest.fixture
 def settings_file(tmp_path, monkeypatch):
     monkeypatch.setenv("KVKEEP_CONFIG", str(tmp_path / "kvkeep.toml"))
+    monkeypatch.delenv("KVKEEP_DIR")
     return tmp_path / "kvkeep.toml"
 
 
@@ -43,15 +45,81 @@ def test_arguments_beat_variables_which_beat_the_file(settings_file, monkeypatch
     assert settings == Settings((Path.home() / "cache").resolve(), 0, 2_000_000, disable=True)
 
 
-def test_a_file_from_windows_is_read(settings_file):
-    settings_file.write_bytes(b'\xef\xbb\xbf\r\nDisk = "1GiB"\r\n\r\n')
-    assert Settings.resolve().disk == 1 << 30
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_file_from_windows_is_read(settings_file, encoding):
+    settings_file.write_bytes('\ufeff\r\nDisk = "1GiB"\r\ndir = "/café"\r\n'.encode(encoding))
+    assert Settings.resolve() == Settings(Path("/café"), disk=1 << 30)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (r'dir = "C:\Users\me"', "forward slashes"),
+        (r'dir = "D:\temp"', "is a Windows path"),
+        (r"dir = 'C:\cache'", "is a Windows path"),
+        (r"dir = '~\cache'", "is a Windows path"),
+        ("disk = 20GB", "quote text"),
+        ('[kvkeep]\ndisk = "20GB"', "under no heading"),
+        ('ttl = "1e99"', "like '30s'"),
+        ('ttl = "300 years"', "up to '100y'"),
+        ('colour = "red"', "there are dir, memory"),
+    ],
+)
+def test_a_line_that_cannot_work_is_refused_with_the_remedy(settings_file, line, cause):
+    settings_file.write_text(line)
+    with pytest.raises(ValueError, match=rf"kvkeep\.toml.*{cause}"):
+        Settings.resolve()
 
 
 def test_a_misspelt_setting_suggests_the_right_one(settings_file):
     settings_file.write_text('memroy = "1GiB"')
     with pytest.raises(ValueError, match=r"memroy in .* did you mean memory"):
         Settings.resolve()
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("KVKEEP_MEMROY", "MEMORY"),
+        ("KVKEEP_MEM", "MEMORY"),
+        ("KVKEEP_MAX_DISK_SIZE", "DISK"),
+        ("KVKEEP_CACHE_DIR", "DIR"),
+        ("KVKEEP_DIRECTORY", "DIR"),
+        ("KVKEEP_DISABLED", "DISABLE"),
+        ("KVKEEP_REMOTE_URL", "REMOTE"),
+        ("KVKEEP_CONFG", "CONFIG"),
+        ("kvkeep_disk", "DISK"),
+    ],
+)
+def test_a_misspelt_variable_suggests_the_right_one(monkeypatch, typed, meant):
+    monkeypatch.setenv(typed, "1GiB")
+    with pytest.raises(ValueError, match=rf"^{typed} is not .* did you mean KVKEEP_{meant}\?"):
+        Settings.resolve()
+
+
+def test_a_misspelt_argument_suggests_the_right_one():
+    with pytest.raises(ValueError, match="memroy is not a setting: did you mean memory"):
+        kvkeep.Store(memroy="1GiB")
+
+
+def test_what_kubernetes_sets_for_a_service_is_passed_over(monkeypatch, caplog):
+    for service in ("KVKEEP", "KVKEEP_REMOTE"):
+        for end in (
+            "SERVICE_HOST",
+            "SERVICE_PORT",
+            "SERVICE_PORT_HTTP",
+            "PORT",
+            "PORT_80_TCP_ADDR",
+        ):
+            monkeypatch.setenv(f"{service}_{end}", "80")
+    assert Settings.resolve().remote is None
+    assert not caplog.records
+
+
+def test_a_variable_like_no_setting_is_one_warning(monkeypatch, caplog):
+    monkeypatch.setenv("KVKEEP_VERSION", "1")
+    assert Settings.resolve() == Settings.resolve()
+    assert caplog.text.count("KVKEEP_VERSION is not a setting") == 1
 
 
 def test_a_named_file_must_exist(settings_file):

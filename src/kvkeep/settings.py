@@ -1,10 +1,13 @@
 """Settings: arguments first, then `KVKEEP_*` variables, then a TOML file."""
 
 import difflib
+import functools
+import json
+import logging
 import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,9 +15,16 @@ from typing import Any
 import humanfriendly
 import platformdirs
 
-_SMALLEST_BUDGET = 4096
-_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*([kmgtp]i?)?(?:b|bytes?)?")
+from kvkeep.units import parse_seconds, parse_size
+
+log = logging.getLogger("kvkeep")
+
 _SHORTEST_KEY = 32
+_PREFIX = "KVKEEP_"
+_OTHER_VARIABLES = ("config", "api_key")
+# Kubernetes sets these in every pod, for each Service whose name begins with kvkeep.
+_SERVICE_LINK = re.compile(r"_(SERVICE_HOST|PORT)(_|$)")
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/\b\t\n\f\r]|[~.\\]\\")
 
 
 @dataclass(frozen=True)
@@ -41,17 +51,12 @@ class Settings:
     def resolve(cls, **arguments: object) -> "Settings":
         """Raises ValueError, naming the source, for a setting that cannot be used."""
         values: dict[str, Any] = {"dir": platformdirs.user_cache_path("kvkeep")}
-        path, from_file = _read_file()
-        given = {name: (f"{name} in {path}", value) for name, value in from_file.items()}
-        for name in _PARSERS:
-            variable = f"KVKEEP_{name.upper()}"
-            if text := os.environ.get(variable, "").strip():
-                given[name] = (variable, text)
-        given |= {name: (name, value) for name, value in arguments.items() if value is not None}
+        given = _from_file() | _from_variables()
+        for name, value in arguments.items():
+            _check_name(name, name)
+            if value is not None:
+                given[name] = name, value
         for name, (source, value) in given.items():
-            if name not in _PARSERS:
-                nearest = difflib.get_close_matches(name, _PARSERS, n=1, cutoff=0)[0]
-                raise ValueError(f"{source} is not a setting: did you mean {nearest}?")
             try:
                 values[name] = _PARSERS[name](value)
             except ValueError as error:
@@ -63,45 +68,77 @@ def format_size(size: int) -> str:
     return str(humanfriendly.format_size(size, binary=True))
 
 
-def _read_file() -> tuple[Path, dict[str, object]]:
+def _from_file() -> dict[str, tuple[str, object]]:
+    """Each setting, with the words for its source."""
     named = os.environ.get("KVKEEP_CONFIG", "").strip()
     path = _folder(named) if named else platformdirs.user_config_path("kvkeep") / "config.toml"
     if not named and not os.path.isfile(path):
-        return path, {}
+        return {}
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read the settings file {path} as UTF-8 TOML: {error}") from None
-    return path, {name.lower(): value for name, value in table.items()}
+        data = path.read_bytes()
+        table = tomllib.loads(data.decode(json.detect_encoding(data)))  # PowerShell writes UTF-16
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(
+            f"cannot read the settings file {path}: {error}. It is TOML in UTF-8, with lines like "
+            'dir = "/data/kvkeep": quote text, and write paths with forward slashes'
+        ) from None
+    for name, value in table.items():
+        if isinstance(value, dict):
+            raise ValueError(f"[{name}] in {path}: settings go under no heading")
+        _check_name(name.lower(), f"{name} in {path}")
+    return {name.lower(): (f"{name} in {path}", value) for name, value in table.items()}
+
+
+def _from_variables() -> dict[str, tuple[str, object]]:
+    given: dict[str, tuple[str, object]] = {}
+    for variable in [name for name in os.environ if name.upper().startswith(_PREFIX)]:
+        name, text = variable[len(_PREFIX) :].lower(), os.environ.get(variable, "").strip()
+        if not text or _SERVICE_LINK.search(variable):
+            continue
+        if not variable.isupper() or name not in (*_PARSERS, *_OTHER_VARIABLES):
+            _refuse_variable(variable, name)
+        elif name in _PARSERS:
+            given[name] = variable, text
+    return given
+
+
+@functools.cache  # so as to warn once
+def _refuse_variable(variable: str, name: str) -> None:
+    """One that resembles no setting may be the user's own, such as KVKEEP_VERSION."""
+    if meant := _meant(name, (*_PARSERS, *_OTHER_VARIABLES)):
+        raise ValueError(f"{variable} is not a setting: did you mean {_PREFIX}{meant.upper()}?")
+    log.warning("kvkeep: %s is not a setting, and has no effect", variable)
+
+
+def _check_name(name: str, source: str) -> None:
+    if name not in _PARSERS:
+        meant = _meant(name, _PARSERS)
+        hint = f"did you mean {meant}?" if meant else f"there are {', '.join(_PARSERS)}"
+        raise ValueError(f"{source} is not a setting: {hint}")
+
+
+def _meant(typed: str, names: Collection[str]) -> str | None:
+    """For a slip such as memroy, and for a guess such as mem, directory or max_disk_size."""
+    words = [word for word in re.split(r"[\W_]", typed.lower()) if len(word) > 2]
+    guessed = (n for word in words for n in names if n.startswith(word) or word.startswith(n))
+    slipped = difflib.get_close_matches(typed, names, cutoff=0.65)
+    return next(iter([*slipped, *guessed]), None)
 
 
 def _folder(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or value == "":
         raise ValueError(f"{value!r} is not a path")
-    return Path(os.path.expanduser(value)).resolve()
-
-
-def _size(value: object) -> int:
-    # The library would take any word for the unit of its first letter, and "Gi" for "GB".
-    typed = _SIZE.fullmatch(str(value).strip().lower())
-    size: int = humanfriendly.parse_size(f"{typed[1]} {typed[2] or ''}b") if typed else -1
-    if not (typed and float(typed[1]) == 0) and not _SMALLEST_BUDGET <= size < 2**62:
-        raise ValueError(f"{value!r} is not a usable size: write one like '20GiB', or 0 for off")
-    return size
+    if _WINDOWS_PATH.match(
+        os.fsdecode(value)
+    ):  # here it would be one odd name in the current folder
+        raise ValueError(f"{value!r} is a Windows path: write one like '/mnt/c/kvkeep' or '~/kv'")
+    return Path(os.path.realpath(os.path.expanduser(value)))
 
 
 def _policy(value: object) -> str:
     if (name := str(value).strip().lower()) not in ("default", "lru"):
         raise ValueError(f"{value!r} is not a policy: write default or lru")
     return name
-
-
-def _span(value: object) -> float | None:
-    try:
-        seconds: float = humanfriendly.parse_timespan(str(value))
-    except humanfriendly.InvalidTimespan:
-        raise ValueError(f"{value!r} is not a time: write one like '12h', or 0 for off") from None
-    return seconds or None
 
 
 def _switch(value: object) -> bool:
@@ -136,13 +173,13 @@ def _key(value: object) -> str:
 
 _PARSERS: dict[str, Callable[[object], object]] = {
     "dir": _folder,
-    "memory": _size,
-    "disk": _size,
+    "memory": parse_size,
+    "disk": parse_size,
     "remote": _remote,
     "key": _key,
     "policy": _policy,
-    "write_limit": _size,
-    "ttl": _span,
+    "write_limit": parse_size,
+    "ttl": lambda value: parse_seconds(value) or None,
     "wait": _switch,
     "compress": _when,
     "disable": _switch,

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Never, Self
 
 from kvkeep.cache.cache import Cache
 from kvkeep.cache.caretaker import Caretaker
@@ -47,6 +47,7 @@ class Store:
         ttl: float | str | None = None,
         wait: bool | None = None,
         compress: bool | str | None = None,
+        **misspelt: Never,
     ) -> None:
         self.settings = Settings.resolve(
             dir=dir,
@@ -59,6 +60,7 @@ class Store:
             ttl=ttl,
             wait=wait,
             compress=compress,
+            **misspelt,
         )
         self._closed = False
         # By process id, because neither threads nor locks survive a fork.

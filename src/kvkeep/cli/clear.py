@@ -4,7 +4,6 @@ import sys
 from contextlib import suppress
 
 import click
-import humanfriendly
 
 from kvkeep.cli.common import (
     dir_option,
@@ -16,6 +15,7 @@ from kvkeep.cli.common import (
 )
 from kvkeep.cli.display import line, nothing_stored, show
 from kvkeep.settings import format_size
+from kvkeep.units import parse_seconds
 
 
 def _age(_: object, __: object, text: str | None) -> float | None:
@@ -23,8 +23,8 @@ def _age(_: object, __: object, text: str | None) -> float | None:
         return None
     # A bare number would be seconds, and 1M a minute: who meant days or a month would lose all.
     if text.strip()[-1:].isalpha() and not text.strip().endswith("M"):
-        with suppress(humanfriendly.InvalidTimespan, ValueError, OverflowError):
-            return float(humanfriendly.parse_timespan(text))
+        with suppress(ValueError):
+            return parse_seconds(text)
     raise click.BadParameter(f"{text!r} is not an age: write one like 30m, 12h or 7d")
 
 

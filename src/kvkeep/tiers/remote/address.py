@@ -1,12 +1,12 @@
 """A remote's URL, which may hold secrets and is therefore never shown whole."""
 
-import math
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-import humanfriendly
+from kvkeep.units import LONGEST_TIME, parse_seconds, parse_size
 
 T = TypeVar("T", int, float)
 
@@ -30,6 +30,8 @@ class Address:
         self.user, self.password = unquote(parts.username or ""), unquote(parts.password or "")
         if re.search(r"[\ud800-\udfff]", self.user + self.password):  # an encoder would quote them
             raise ValueError("the user and the password must be UTF-8")
+        if "\0" in f"{self.host}{self.path}{unquote(parts.query)}":
+            raise ValueError("the URL holds a NUL character")
         self.options = dict(parse_qsl(parts.query, keep_blank_values=True))
         """Each is removed by the code that uses it."""
         self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -37,22 +39,21 @@ class Address:
     def __repr__(self) -> str:
         return self._shown
 
-    def seconds(self, option: str, default: str) -> float:
-        return self._take(option, default, lambda text: float(humanfriendly.parse_timespan(text)))
+    def seconds(self, option: str, default: str, most: str = LONGEST_TIME) -> float:
+        return self._take(option, default, partial(parse_seconds, most=most))
 
     def size(self, option: str, default: str) -> int:
-        return self._take(option, default, lambda text: int(humanfriendly.parse_size(text)))
+        return self._take(option, default, parse_size)
 
     def refuse_other_options(self, known: str) -> None:
         if self.options:
             raise ValueError(f"{min(self.options)} is not an option: {self.scheme} takes {known}")
 
     def _take(self, option: str, default: str, parse: Callable[[str], T]) -> T:
-        problem = f"{option} must be above zero, and written like {option}={default}"
         try:
             value = parse(self.options.pop(option, default))
-        except (humanfriendly.InvalidSize, humanfriendly.InvalidTimespan):
-            raise ValueError(problem) from None
-        if not 0 < value < math.inf:
-            raise ValueError(problem)
+        except ValueError as error:
+            raise ValueError(f"{option}: {error}") from None
+        if not value:
+            raise ValueError(f"{option} must be above zero, such as {option}={default}")
         return value

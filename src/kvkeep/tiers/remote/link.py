@@ -31,7 +31,7 @@ class Link:
         """Raises ValueError if the remote refuses. One that does not answer may yet come up."""
         try:
             self.address, self._faults = Address(url), faults
-            self.timeout = self.address.seconds("timeout", "2s")
+            self.timeout = self.address.seconds("timeout", "2s", most="1h")
             self.backend = backend_for(self.address, self.timeout)
         except ValueError as error:
             raise ValueError(f"remote: {error}") from None

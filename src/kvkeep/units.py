@@ -1,0 +1,37 @@
+"""Sizes and times, as people type them."""
+
+import re
+
+import humanfriendly
+
+LONGEST_TIME = "100y"
+"""In nanoseconds, as the kernel and the indexes count, it still fits in 64 bits."""
+
+_NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"
+_SIZE = re.compile(rf"({_NUMBER})\s*([kmgtp]i?)?(?:b|bytes?)?")
+_TIME = re.compile(rf"{_NUMBER}\s*[a-z]*")
+_SIZES = range(4096, 2**62)
+
+
+def parse_size(value: object) -> int:
+    """Bytes: none, or enough to hold something. Raises ValueError."""
+    # The library would take any word for the unit of its first letter, and "Gi" for "GB".
+    typed = _SIZE.fullmatch(str(value).strip().lower())
+    size: int = humanfriendly.parse_size(f"{typed[1]} {typed[2] or ''}b") if typed else -1
+    if not (typed and float(typed[1]) == 0) and size not in _SIZES:
+        raise ValueError(f"{value!r} is not a usable size: write one like '20GiB'")
+    return size
+
+
+def parse_seconds(value: object, most: str = LONGEST_TIME) -> float:
+    """Raises ValueError."""
+    problem = ValueError(f"{value!r} is not a usable time: write one like '30s', up to '{most}'")
+    if not _TIME.fullmatch(text := str(value).strip().lower()):
+        raise problem
+    try:
+        seconds: float = humanfriendly.parse_timespan(text)
+    except humanfriendly.InvalidTimespan:
+        raise problem from None
+    if seconds > humanfriendly.parse_timespan(most):
+        raise problem
+    return seconds
