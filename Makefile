@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test test-integration stress lint bench gpu-check
+.PHONY: demo test test-integration stress fuzz lint bench gpu-check
 
 demo: .venv/.ready
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ test-integration: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready .envs/serve
 MINUTES ?= 5
 stress: .venv/.ready .envs/servers/.ready
 	$(BIN)/python -m tests.stress --minutes $(MINUTES) --valkey
+
+fuzz: SECONDS_EACH ?= 60
+fuzz: .venv/.ready
+	$(BIN)/python -m tests.fuzz --seconds $(SECONDS_EACH) $(ONLY)
 
 lint: .venv/.ready
 	$(BIN)/ruff check

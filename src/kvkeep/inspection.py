@@ -141,12 +141,6 @@ class Inspection:
             raise OSError(f"the disk tier in {disk.folder.path} does not open")
         return check(disk, fix=fix, advance=advance) if disk else Findings()
 
-    def under_other_keys(self) -> int:
-        """The entries on disk that `check` passes unverified, as it cannot decrypt them."""
-        own = self._runtime.seal.identity.hex()
-        on_disk = (usage for usage in self.snapshot().usage if usage.tier == "disk")
-        return sum(u.entries for u in on_disk if not own.startswith(str(u.identity.get("key", ""))))
-
     def disk_bytes(self) -> int:
         """How much `check` will read, as far as the ledger can tell."""
         with suppress(DamagedDatabaseError):

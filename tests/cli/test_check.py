@@ -45,4 +45,4 @@ def test_entries_under_another_key_are_not_called_checked(cli, open_store, monke
     assert cli("check", "--json")["unverified"] == 0
     monkeypatch.delenv("KVKEEP_KEY")
     assert cli("check", "--json")["unverified"] == 4
-    assert "4 entries could not be verified" in cli("check")
+    assert "0 entries (0 bytes): no problems.\n4 other entries could not be" in cli("check")

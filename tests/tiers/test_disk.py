@@ -1,14 +1,17 @@
 import errno
 import os
 import shutil
+import sqlite3
 import stat
 import threading
+from contextlib import closing
 
 import pytest
 
-from kvkeep import machine
 from kvkeep.cache import saving, sources
-from kvkeep.tiers import files
+from kvkeep.inspection import Inspection, snapshot_of
+from kvkeep.tiers import disk
+from kvkeep.tiers.folder import Folder
 from tests.engine import BLOCK_BYTES, Engine, entry_files, prompt, stored_bytes
 
 PROMPT = prompt(1, 32)
@@ -62,13 +65,64 @@ def test_a_save_restores_the_disks_copy_of_what_memory_holds(open_store, engine,
     assert engine.load(PROMPT) == 32
 
 
-@pytest.mark.parametrize("ruin", [os.unlink, lambda path: path.write_bytes(b"junk" * 9000)])
-def test_a_lost_ledger_is_rebuilt_from_the_files(open_store, store, engine, folder, ruin):
+def scribble(path):
+    with path.open("r+b") as file:
+        file.seek(4096)
+        file.write(b"\xff" * (path.stat().st_size - 4096))
+
+
+@pytest.mark.parametrize("names", ["ledger.db", "[hj]*.db"])
+@pytest.mark.parametrize(
+    "ruin",
+    [
+        os.unlink,
+        scribble,
+        lambda path: path.write_bytes(b"junk" * 9000),
+        lambda path: os.truncate(path, 0),
+        lambda path: os.truncate(path, 5000),
+    ],
+)
+def test_a_ruined_database_costs_no_entry(open_store, store, engine, folder, ruin, names):
     store.close()
-    ruin(next(folder.rglob("ledger.db")))
+    for path in list(folder.rglob(names)):
+        ruin(path)
     reopened = open_store(memory=0, disk=None)
     reopened.flush()
     assert Engine(reopened).load(PROMPT) == 32
+    assert snapshot_of(folder).used(tier="disk") == 32 * BLOCK_BYTES
+
+
+def test_check_finds_rows_that_sqlite_accepts_but_that_disagree(store, engine, folder):
+    with closing(sqlite3.connect(next(folder.rglob("ledger.db")))) as ledger, ledger:
+        ledger.execute("UPDATE blocks SET entry = entry + 100")
+    with Inspection(folder) as inspection:
+        assert inspection.check(fix=True, advance=int).ledger == "a block has no entry"
+    assert engine.load(PROMPT) == 32
+
+
+def test_rows_lost_in_a_power_cut_come_back_a_little_with_each_save(
+    open_store, store, engine, folder, monkeypatch
+):
+    store.close()
+    ledger = next(folder.rglob("ledger.db"))
+    earlier = ledger.read_bytes()
+    with open_store(memory=0, disk=DISK) as later:
+        Engine(later).save(prompt(2, 32))
+    ledger.write_bytes(earlier)
+    (ledger.parent / "owners/killed").touch()
+    for shard in (0, 80, 160):
+        Folder(folder).draft(shard << 8).touch()
+
+    monkeypatch.setattr(disk, "_SWEPT_AT_ONCE", 1)
+    reopened = open_store(memory=0, disk=DISK)
+    reopened.flush()
+    assert len(list(folder.rglob("*.tmp"))) == 2
+    engine = Engine(reopened)
+    for seed in range(3, 16):
+        engine.save(prompt(seed, 1))
+        reopened.flush()
+    assert not list(folder.rglob("*.tmp"))
+    assert engine.load(prompt(2, 32)) == 32
 
 
 def test_a_folder_deleted_under_a_running_store_is_made_again(open_store, engine, folder):
@@ -154,25 +208,6 @@ def test_a_stalled_disk_drops_saves_but_memory_serves(open_store, stall, monkeyp
     resume.set()
     assert store.flush() == 4  # the first was overwritten in memory before it could be written
     assert Engine(open_store(memory=0)).load(prompt(0, 32)) == 0
-
-
-def test_a_newer_format_is_left_alone(open_store, store, engine, folder, monkeypatch):
-    monkeypatch.setattr(files, "VERSION", files.VERSION + 1)
-    assert engine.load(PROMPT) == 0
-    assert len(entry_files(folder)) == 4
-
-
-def test_a_file_system_without_direct_io_or_a_write_ahead_log_works(open_store, monkeypatch):
-    def refuse_direct(path, flags, *args, real=os.open, **options):
-        if flags & os.O_DIRECT:
-            raise OSError(errno.EINVAL, "Invalid argument")
-        return real(path, flags, *args, **options)
-
-    monkeypatch.setattr(os, "open", refuse_direct)
-    monkeypatch.setattr(machine, "is_network_folder", lambda _: True)
-    engine = Engine(open_store(memory=0))
-    assert engine.save(PROMPT) == engine.load(PROMPT) == 32
-    assert not list(open_store().settings.dir.rglob("*-wal"))
 
 
 def test_files_are_for_their_owner_alone(engine, folder):

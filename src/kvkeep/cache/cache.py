@@ -95,7 +95,7 @@ class Cache:
         runtime = self._runtime()
         lanes = self._lanes(runtime, chain, blocks)
         save = Save(runtime, lanes, self._step([lane.keys for lane in lanes], at, request))
-        return runtime.saver.submit(save.run)
+        return _in_turn(lanes, runtime.saver.submit(save.run))
 
     def load(
         self,
@@ -126,7 +126,7 @@ class Cache:
                 self._record(runtime, chain, prompt_tokens, length - start, start)
             return length
 
-        return runtime.loaders.submit(run)
+        return _in_turn(lanes, runtime.loaders.submit(run))
 
     def prefetch(self, chain: Chain) -> Future[int]:
         """Brings the longest stored prefix into the fastest tier. Resolves to what is local."""
@@ -203,3 +203,10 @@ class Cache:
             runtime.serve(given.mover)
         shelves = (Shelf(self._own.model, id_, chain.tenant) for id_ in self._own.ids)
         return list(map(Lane.of, self.layout, shelves, self._own.keys(chain), blocks))
+
+
+def _in_turn(lanes: Sequence[Lane], copy: Future[int]) -> Future[int]:
+    """Keeps the engine's thread here, if its device cannot serve it beside a copy."""
+    if any(lane.mover and lane.mover.needs_idle_engine for lane in lanes):
+        wait([copy])
+    return copy

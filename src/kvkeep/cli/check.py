@@ -27,15 +27,14 @@ def check(folder: str | None, as_json: bool, fix: bool) -> None:
     with inspecting(folder) as inspection:
         found = _verify(inspection, "Checking", fix)
         left = _verify(inspection, "Confirming", False) if fix and found.problems else found
-        unverified = 0 if left.ledger else inspection.under_other_keys()
     if as_json:
-        counts = {"problems": found.problems, "remaining": left.problems, "unverified": unverified}
-        print_json(asdict(found) | counts)
-    elif found.entries or found.problems:
+        print_json(asdict(found) | {"problems": found.problems, "remaining": left.problems})
+    elif found.entries or found.unverified or found.problems:
         show(*map(line, _problems(found)), line(_verdict(found, left.problems, fix)))
-        if unverified:
-            locked = count(unverified, "entry", "entries")
-            show(line(f"But {locked} could not be verified: set KVKEEP_KEY to the engine's key."))
+        if found.unverified:
+            others = count(found.unverified, "other entry", "other entries")
+            remedy = "set KVKEEP_KEY to the engine's key, and use its release of kvkeep"
+            show(line(f"{others} could not be verified: {remedy}."))
     else:
         show(nothing_stored(inspection.dir))
     if left.problems:

@@ -88,7 +88,7 @@ def _memory(asked: int | None, in_use: int | None, trial: Path) -> Iterator[Find
     try:
         free = shutil.disk_usage(arena.ROOT).free
         wanted = memory.wanted_size(asked)
-        size = in_use or min(wanted, free // 2)
+        size = in_use or min(wanted, memory.available_size())
         is_enough = size + CHUNK > wanted
         detail = f"{format_size(free)} free in {arena.ROOT}; the tier gets {format_size(size)}"
         detail += "" if is_enough else f", not {format_size(wanted)}"

@@ -45,6 +45,8 @@ def _parse(line: bytes) -> dict[str, Any] | None:
         raise ValueError("not UTF-8 text: save the log as UTF-8") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"not one JSON object: {error.msg} at column {error.colno}") from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
     if not isinstance(request, dict):
         raise ValueError("not a JSON object: write one request a line")
     body = request.get("body")  # as in the files of OpenAI's batch API
@@ -55,7 +57,7 @@ def _hashed_blocks(request: dict[str, Any], block_tokens: int) -> tuple[int, Seq
     ids, length = request.get("hash_ids"), request.get("input_length")
     if not isinstance(ids, list) or not {int, str}.issuperset(map(type, ids)):
         raise ValueError("hash_ids must be a list of block ids")
-    if type(length) not in (int, float) or length is None or length < 0 or length % 1 != 0:
+    if type(length) not in (int, float) or length is None or not 0 <= length < 2**32 or length % 1:
         raise ValueError(f"input_length must be a number of tokens, not {json.dumps(length)}")
     if abs(len(ids) - length / block_tokens) > 1:
         raise ValueError(

@@ -17,6 +17,8 @@ _BUFFER_BYTES = 16 << 20
 class Findings:
     entries: int = 0
     bytes: int = 0
+    unverified: int = 0
+    """Further entries, which need another key or a later release."""
     damaged: list[Path] = field(default_factory=list)
     missing: list[Path] = field(default_factory=list)
     """In the ledger, but not on disk."""
@@ -38,9 +40,10 @@ def check(disk: DiskTier, *, fix: bool, advance: Callable[[int], object]) -> Fin
             return findings
         disk.rebuild(from_scratch=True)
 
-    for id_, path in disk.folder.scan():
+    for id_, name in disk.folder.scan():
         # An engine may evict the file between these steps, or have named it a moment ago.
-        if not disk.surviving([id_]) and path.exists() and not _is_foreign(path):
+        path = Path(name)
+        if not disk.surviving([id_]) and path.exists() and not files.is_later_format(path):
             findings.unlisted.append(path)
     if fix and findings.unlisted:
         disk.rebuild(from_scratch=False)
@@ -48,18 +51,23 @@ def check(disk: DiskTier, *, fix: bool, advance: Callable[[int], object]) -> Fin
     staging = Staging(_BUFFER_BYTES)
     for slot in disk.slots():
         path = disk.folder.file(slot.id)
-        if not _is_sound(path, slot, staging, disk.seal) and disk.surviving([slot.id]):
+        advance(slot.size)
+        if (sound := _is_sound(path, slot, staging, disk.seal)) is None:
+            findings.unverified += 1
+            continue
+        findings.entries += 1
+        findings.bytes += slot.size
+        if not sound and disk.surviving([slot.id]):
             (findings.damaged if path.exists() else findings.missing).append(path)
             if fix:
                 disk.discard(slot)
-        findings.entries += 1
-        findings.bytes += slot.size
-        advance(slot.size)
+    if fix and findings.problems and disk.ledger_problem():  # the damage was in its rows
+        disk.rebuild(from_scratch=True)
     return findings
 
 
-def _is_sound(path: Path, slot: Slot, staging: Staging, own: Seal) -> bool:
-    """An entry under another key passes, since nothing here can tell."""
+def _is_sound(path: Path, slot: Slot, staging: Staging, own: Seal) -> bool | None:
+    """None where nothing here can tell."""
     data, give_back = staging.take(slot.entry.size, timeout=0)
     try:
         trailer = files.read_file(path, data[: slot.size])
@@ -67,14 +75,7 @@ def _is_sound(path: Path, slot: Slot, staging: Staging, own: Seal) -> bool:
         seal = own if flags & files.ENCRYPTED else Seal()
         return bool(seal.open(slot.entry, data, seal.proof(slot.entry, trailer), slot.size).all())
     except (OSError, ValueError) as error:
-        return isinstance(error, files.ForeignFileError)
+        is_foreign = isinstance(error, files.ForeignFileError) or files.is_later_format(path)
+        return None if is_foreign else False
     finally:
         give_back()
-
-
-def _is_foreign(path: Path) -> bool:
-    try:
-        files.read_entry(path)
-    except (OSError, ValueError) as error:
-        return isinstance(error, files.ForeignFileError)
-    return False

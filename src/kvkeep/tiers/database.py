@@ -1,13 +1,15 @@
 """An SQLite file that threads, processes and forks share safely, and whose errors are faults."""
 
 import errno
+import functools
+import itertools
 import json
 import os
 import sqlite3
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,9 @@ from kvkeep.tiers.locks import DEADLINE
 
 _READ_DEADLINE = 0.1  # readers serve requests; with a write-ahead log they hardly ever wait
 _RETRY_DEADLINE = 0.02
+_LOG_BYTES = 512 << 10
+_LOG_LOOKED_AT_EVERY = 8  # transactions
+_OLDEST_SQLITE = (3, 26)
 _DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
 
 
@@ -56,6 +61,7 @@ class Database:
         self._reader = _Connection(path, _READ_DEADLINE)
         self._writer = _Connection(path, DEADLINE)
         self._locked_out = False
+        self._log, self._transactions = f"{path}-wal", itertools.count()
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
@@ -65,6 +71,8 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[Session]:
         with self._in_use(), self._writer.use() as connection, connection:
+            if next(self._transactions) % _LOG_LOOKED_AT_EVERY == 0 and self._has_long_log():
+                self._checkpoint(connection)
             self._begin(connection)
             yield Session(connection)
 
@@ -84,6 +92,18 @@ class Database:
         if was_locked_out:
             connection.execute(f"PRAGMA busy_timeout={DEADLINE * 1000:.0f}")
 
+    def _has_long_log(self) -> bool:
+        with suppress(FileNotFoundError):
+            return os.stat(self._log).st_size > _LOG_BYTES
+        return False
+
+    def _checkpoint(self, connection: sqlite3.Connection) -> None:
+        """Under the write lock: before SQLite 3.51.3, a commit beside one could lose pages."""
+        self._begin(connection)
+        with closing(self._writer.connect()) as other:
+            other.executescript("PRAGMA wal_checkpoint(PASSIVE)")
+        connection.rollback()
+
     def _in_use(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -95,6 +115,7 @@ def json_fields(count: int) -> str:
 
 def create_database(path: Path, script: str, *, shared_memory: bool = True) -> None:
     """Replaces whatever is at `path`, all at once. The caller keeps other creators out."""
+    _check_library()
     draft = path.with_suffix(".new")
     for stale in (draft, *(Path(f"{path}-{end}") for end in ("wal", "shm", "journal"))):
         stale.unlink(missing_ok=True)
@@ -122,7 +143,7 @@ class _Connection:
             raise TimeoutError("the index is busy")
         try:
             with _as_faults():
-                self._open = self._open or self._connect()
+                self._open = self._open or self.connect()
                 yield self._open
         finally:
             self.lock.release()
@@ -132,16 +153,27 @@ class _Connection:
             self._open.close()
             self._open = None
 
-    def _connect(self) -> sqlite3.Connection:
+    def connect(self) -> sqlite3.Connection:
+        _check_library()
         connection = sqlite3.connect(
             self._uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True
         )
         # Nothing is synced: an index is rebuilt when lost, and never vouches for a file's bytes.
         connection.executescript(
             "PRAGMA synchronous=OFF; PRAGMA temp_store=MEMORY; PRAGMA cache_size=-8192;"
-            "PRAGMA wal_autocheckpoint=128; PRAGMA journal_size_limit=524288"
+            f"PRAGMA wal_autocheckpoint=0; PRAGMA journal_size_limit={_LOG_BYTES}"
         )
         return connection
+
+
+@functools.cache
+def _check_library() -> None:
+    """Or else the statements that it lacks would pass for damage."""
+    with closing(sqlite3.connect(":memory:")) as probe, suppress(sqlite3.OperationalError):
+        if sqlite3.sqlite_version_info >= _OLDEST_SQLITE and probe.execute("SELECT json(1)"):
+            return
+    found, needed = sqlite3.sqlite_version, ".".join(map(str, _OLDEST_SQLITE))
+    raise OSError(f"this Python's SQLite is {found}: use one with {needed} or later, and JSON")
 
 
 @contextmanager
@@ -152,7 +184,7 @@ def _as_faults() -> Iterator[None]:
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
         fault = DamagedDatabaseError if code in _DAMAGE else OSError
         raise fault(errno.EIO, f"index: {error}") from error
-    except (ValueError, TypeError) as error:  # a damaged row that SQLite itself accepts
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:  # a damaged row
         raise DamagedDatabaseError(errno.EIO, f"index: {error}") from error
 
 

@@ -2,7 +2,7 @@
 
 import errno
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from kvkeep.tiers import files
 from kvkeep.tiers.compression import Compression
 from kvkeep.tiers.database import DamagedDatabaseError
 from kvkeep.tiers.entry import Entry, Selection, Slot
-from kvkeep.tiers.folder import Folder, Quota, file_size
+from kvkeep.tiers.folder import SHARDS, Folder, Quota, file_size
 from kvkeep.tiers.healing import HealingDatabase
 from kvkeep.tiers.index import Index
 from kvkeep.tiers.pins import Pins
@@ -28,6 +28,7 @@ from kvkeep.tiers.tier import Tier
 from kvkeep.tiers.use import Use, new_stamp
 
 _ADOPTED_AT_ONCE = 1024
+_SWEPT_AT_ONCE = 1024  # files, in whole shards
 _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -51,6 +52,7 @@ class DiskTier(Tier):
         self.folder, self.seal = Folder(store), seal
         self._compression = Compression(self.name, compress)
         self._asked, self._later, self._ttl, self._write_limit = budget, later, ttl, write_limit
+        self._sweeping = False
         self._ledger = HealingDatabase(self.folder, "ledger.db", self._schema, self._join)
         self._behind = False
         if self.wanted:
@@ -74,6 +76,9 @@ class DiskTier(Tier):
         slots = super().reserve(entries, use)
         if entries:
             self._recycle(slots or [])
+        if self._sweeping:
+            self._sweeping = False
+            self._later(self._sweep, self._index)
         if slots is not None and len(slots) < len(entries):
             with self.writing():
                 if self.folder.room() < file_size(entries[len(slots)].size):
@@ -158,7 +163,7 @@ class DiskTier(Tier):
     def clear(self, selection: Selection) -> int:
         freed = super().clear(selection)
         if self:
-            self.folder.recycle()
+            self.folder.recycle(any_format=True)
         return freed
 
     def ledger_problem(self) -> str | None:
@@ -216,33 +221,50 @@ class DiskTier(Tier):
             self.budget = index.budget
             index.repin(Pins(self.folder))
             # What killed a process may have been a power cut, which loses the ledger's last rows.
-            if index.reclaim() or not index.complete:
+            if index.reclaim():
+                index.owe_sweep(SHARDS)
+            if not index.complete:
                 self._adopt_files(index)
+            self._sweep(index)
             while index.trim(lambda quota: quota.exceeded):
                 self._recycle()
             self._recycle()
             return
         self._behind = True
 
+    def _sweep(self, index: Index) -> None:
+        """Looks through a few shards now and a few with each save, so that no caller waits long."""
+        with self._tolerating():
+            found: list[tuple[int, str]] = []
+            for step in (unswept := index.unswept)[:SHARDS]:
+                found += self.folder.scan([step % SHARDS])
+                if len(found) >= _SWEPT_AT_ONCE:
+                    break
+            if unswept:
+                index.adopt(list(self._unlisted(index, found)), new_stamp(), Quota.charge)
+                index.note_swept(step + 1)
+                self._sweeping = step + 1 in unswept
+
     def _adopt_files(self, index: Index) -> None:
-        found, total = self._unlisted(index), 0
+        found, total = self._unlisted(index, self.folder.scan()), 0
         stamp = new_stamp()  # one for all, so that tails still go first
         while batch := list(itertools.islice(found, _ADOPTED_AT_ONCE)):
             index.adopt(batch, stamp, Quota.charge)
             total += sum(file_size(slot.size) for slot in batch)
         index.raise_default_budget(total)  # any that was named went with the ledger
-        index.adopt([], stamp, Quota.charge)
+        index.note_complete()
 
-    def _unlisted(self, index: Index) -> Iterator[Slot]:
-        found = self.folder.scan()
-        while paths := dict(itertools.islice(found, _ADOPTED_AT_ONCE)):
-            for id_ in paths.keys() - index.surviving(list(paths)):
+    def _unlisted(self, index: Index, scanned: Iterable[tuple[int, str]]) -> Iterator[Slot]:
+        found = iter(scanned)
+        while names := dict(itertools.islice(found, _ADOPTED_AT_ONCE)):
+            for id_ in names.keys() - index.surviving(list(names)):
+                path = Path(names[id_])
                 try:
-                    if paths[id_] != self.folder.file(id_):
+                    if path != self.folder.file(id_):
                         raise ValueError("the write was cut off")
-                    size = paths[id_].stat().st_size - files.TRAILER_BYTES
-                    yield Slot(id_, 0, files.read_entry(paths[id_])).resized(size)
+                    size = path.stat().st_size - files.TRAILER_BYTES
+                    yield Slot(id_, 0, files.read_entry(path)).resized(size)
                 except (OSError, files.ForeignFileError):
                     continue
                 except ValueError:
-                    paths[id_].unlink(missing_ok=True)
+                    path.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ MAX_BLOCKS = 128
 """So that an entry's keys and checksums fit in a trailer of one page."""
 
 _FIELDS = struct.Struct("<16s16s16sQQ")
+_IMPLAUSIBLE = 1 << 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,8 @@ class Entry:
         if extra or not 1 <= blocks <= MAX_BLOCKS:
             raise ValueError(f"{len(label)} bytes are not an entry's label")
         namespace, tenant, parent, depth, block_bytes = _FIELDS.unpack_from(label)
+        if not (0 < block_bytes < _IMPLAUSIBLE and depth < _IMPLAUSIBLE):
+            raise ValueError(f"no entry has blocks of {block_bytes} bytes after {depth} tokens")
         return cls(namespace, tenant, parent, depth, block_bytes, label[_FIELDS.size :])
 
 
@@ -74,6 +77,8 @@ class Slot(NamedTuple):
         return self.entry.size - self.saved
 
     def resized(self, size: int) -> "Slot":
+        if size % PAGE or not 0 < size <= self.entry.size:
+            raise ValueError(f"an entry of {self.entry.size} bytes cannot be stored in {size}")
         return self._replace(saved=self.entry.size - size)
 
 

@@ -3,9 +3,9 @@
 import errno
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import xxhash
@@ -13,6 +13,8 @@ import xxhash
 from kvkeep.arrays import Bytes
 from kvkeep.tiers.entry import PAGE, Entry
 from kvkeep.tiers.scratch import scratch
+
+T = TypeVar("T")
 
 VERSION = 1
 TRAILER_BYTES = PAGE
@@ -55,19 +57,20 @@ def write_file(path: Path, data: Bytes, encoded_trailer: bytes) -> None:
     """Overwrites the file, if there is one. `data` is a whole number of aligned pages."""
     trailer = scratch("trailer", TRAILER_BYTES)
     trailer[:] = np.frombuffer(encoded_trailer, np.uint8)
-    with _opened(path, os.O_WRONLY | os.O_CREAT) as fd:
-        if (size := os.pwritev(fd, [data.data, trailer.data], 0)) != len(data) + TRAILER_BYTES:
+
+    def write(fd: int) -> None:
+        if not move_all(os.pwritev, fd, data, trailer):
             raise OSError(errno.ENOSPC, "the write was cut short", str(path))
-        if os.fstat(fd).st_size > size:
+        if os.fstat(fd).st_size > (size := len(data) + TRAILER_BYTES):
             os.ftruncate(fd, size)
+
+    _directly(write, path, os.O_WRONLY | os.O_CREAT)
 
 
 def read_file(path: Path, data: Bytes) -> bytes:
     """Fills `data` and returns the trailer. Raises ValueError if the file is too short."""
     trailer = scratch("trailer", TRAILER_BYTES)
-    with _opened(path, os.O_RDONLY) as fd:
-        got = os.preadv(fd, [data.data, trailer.data], 0)
-    if got != len(data) + TRAILER_BYTES:
+    if not _directly(lambda fd: move_all(os.preadv, fd, data, trailer), path, os.O_RDONLY):
         raise ValueError("the file is cut short")
     return trailer.tobytes()
 
@@ -81,19 +84,42 @@ def read_entry(path: Path) -> Entry:
     return entry
 
 
+def is_later_format(path: Path) -> bool:
+    try:
+        read_entry(path)
+    except (OSError, ValueError) as error:
+        return isinstance(error, ForeignFileError)
+    return False
+
+
 def checksum(data: bytes | Bytes) -> bytes:
     return _CHECKSUM.pack(xxhash.xxh3_64_intdigest(memoryview(data)))  # type: ignore[arg-type]
 
 
-@contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
+def move_all(call: Callable[[int, list[memoryview], int], int], fd: int, *buffers: Bytes) -> bool:
+    """Repeats `os.preadv` or `os.pwritev`, which may stop short. False if the file ends first."""
+    rest, offset = [buffer.data for buffer in buffers], 0
+    while rest and (moved := call(fd, rest, offset)):
+        offset += moved
+        while rest and moved >= len(rest[0]):
+            moved -= len(rest.pop(0))
+        rest[:1] = [first[moved:] for first in rest[:1]]
+    return not rest
+
+
+def _directly(use: Callable[[int], T], path: Path, flags: int) -> T:
+    """Or through the page cache, where direct I/O is missing or wants more than 4 KiB aligned."""
     try:
-        fd = os.open(path, flags | _DIRECT, 0o600)
+        return _with_file(use, path, flags | _DIRECT)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-        fd = os.open(path, flags, 0o600)  # this file system has no direct I/O
+    return _with_file(use, path, flags)
+
+
+def _with_file(use: Callable[[int], T], path: Path, flags: int) -> T:
+    fd = os.open(path, flags, 0o600)
     try:
-        yield fd
+        return use(fd)
     finally:
         os.close(fd)

@@ -1,5 +1,6 @@
 """The files of the disk tier: their names, their recycling, and the space that they take."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from kvkeep.tiers import files
 from kvkeep.tiers.entry import Slot
+
+SHARDS = 256
 
 _DEFAULT_SHARE, _LARGEST_DEFAULT = 0.25, 100 << 30  # of the free space
 _RESERVED_SHARE, _LARGEST_RESERVE = 0.05, 4 << 30  # of the file system, always left free
@@ -30,7 +33,7 @@ class Folder:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def file(self, id_: int) -> Path:
-        return self.path / f"{id_ >> 8 & 0xFF:02x}/{id_:016x}.kv"
+        return self.path / f"{(id_ >> 8) % SHARDS:02x}/{id_:016x}.kv"
 
     def draft(self, id_: int) -> Path:
         """Where an entry is written, before it gets its name."""
@@ -38,11 +41,13 @@ class Folder:
         path.parent.mkdir(mode=0o700, exist_ok=True)
         return path
 
-    def scan(self) -> Iterator[tuple[int, Path]]:
-        """Every entry and draft, with its id."""
-        for path in self.path.glob("??/*"):
-            if _FILE_NAME.fullmatch(path.name):
-                yield int(path.stem, 16), path
+    def scan(self, shards: Iterable[int] = range(SHARDS)) -> Iterator[tuple[int, str]]:
+        """Every entry and draft, with its id. Paths are text, which is far cheaper to make."""
+        for shard in shards:
+            folder = f"{self.path}/{shard:02x}"
+            with suppress(FileNotFoundError, NotADirectoryError):
+                names = filter(_FILE_NAME.fullmatch, os.listdir(folder))
+                yield from ((int(name[:16], 16), f"{folder}/{name}") for name in names)
 
     def retire(self, id_: int) -> None:
         path = self.file(id_)
@@ -52,12 +57,14 @@ class Folder:
                 return
             found.unlink(missing_ok=True)  # if it was the folder of spares that was missing
 
-    def recycle(self, new: Iterable[Slot] = ()) -> None:
-        """Gives the spares to `new` entries, and deletes the rest."""
+    def recycle(self, new: Iterable[Slot] = (), *, any_format: bool = False) -> None:
+        """Gives the spares to `new` entries, and deletes the rest. A later release's go back."""
         takers = iter(new)
         for spare in self._spares.glob("*"):
             with suppress(FileNotFoundError):  # another process took it
-                if taker := next(takers, None):
+                if not any_format and _is_a_later_releases(spare):
+                    spare.rename(self.file(int(spare.stem, 16)))
+                elif taker := next(takers, None):
                     spare.rename(self.draft(taker.id))
                 else:
                     spare.unlink()
@@ -109,3 +116,7 @@ class Quota:
 
 def file_size(entry_size: int) -> int:
     return entry_size + files.TRAILER_BYTES
+
+
+def _is_a_later_releases(path: Path) -> bool:
+    return bool(_FILE_NAME.fullmatch(path.name)) and files.is_later_format(path)

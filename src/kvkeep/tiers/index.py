@@ -126,10 +126,10 @@ class Index:
             after = page[-1].id
 
     def problem(self) -> str | None:
-        """What SQLite finds wrong with the file."""
+        """What is wrong with the file, or with its rows."""
         with self._database.reading() as db:
             verdict: str = db.run("SELECT json_quote(integrity_check) FROM pragma_integrity_check")
-        return None if verdict == "ok" else verdict
+            return tables.contradiction(db) if verdict == "ok" else verdict
 
     def touch(self, use: Use) -> None:
         with self._database.writing() as db:
@@ -239,7 +239,7 @@ class Index:
             return bool(db.run("SELECT json(complete) FROM tier"))
 
     def adopt(self, slots: Sequence[Slot], stamp: int, charge: Callable[[Any, Slot], None]) -> None:
-        """Records entries that exist already. An empty list says that there are no more."""
+        """Records entries that exist already."""
         with self._accounting() as (db, space):
             known = tables.surviving(db, [slot.id for slot in slots])
             new = [slot for slot in slots if slot.id not in known]
@@ -247,7 +247,24 @@ class Index:
                 charge(space, slot)
             tables.insert(db, new, stamp, Terms().until, None)
             tables.publish(db, new)
-            db.run("UPDATE tier SET complete = complete OR ?", not slots)
+
+    def note_complete(self) -> None:
+        with self._database.writing() as db:
+            db.run("UPDATE tier SET complete = 1")
+
+    def owe_sweep(self, steps: int) -> None:
+        """Notes that the next `steps` parts of the tier may hold entries that have no row."""
+        with self._database.writing() as db:
+            db.run("UPDATE tier SET sweep_until = swept + ?", steps)
+
+    @property
+    def unswept(self) -> range:
+        with self._database.reading() as db:
+            return range(*db.run("SELECT json_array(swept, sweep_until) FROM tier"))
+
+    def note_swept(self, upto: int) -> None:
+        with self._database.writing() as db:
+            db.run("UPDATE tier SET swept = max(swept, ?)", upto)
 
     def rejoin(self) -> bool:
         """Shows this process as alive again if its file was deleted, and says whether it was."""

@@ -2,18 +2,21 @@
 
 import json
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import astuple
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from kvkeep.arrays import Keys, as_keys
 from kvkeep.metrics.events import Miss, Prefill, Reason
 from kvkeep.metrics.recorder import RECENT_LOSSES, RECENT_REQUESTS, Batch, Subject
 from kvkeep.metrics.series import UNNAMED, Counter
 from kvkeep.policy.pace import Bypass
-from kvkeep.tiers.database import Session, json_fields
+from kvkeep.tiers.database import DamagedDatabaseError, Session, json_fields
 from kvkeep.tiers.folder import Folder
 from kvkeep.tiers.healing import HealingDatabase
+
+T = TypeVar("T")
 
 _MOST_MODELS = 4096
 _SCHEMA = """
@@ -39,7 +42,7 @@ class Request(NamedTuple):
 
 
 class Journal:
-    """Every method raises OSError if the file is locked for too long, full or damaged."""
+    """Every method raises OSError if the file is locked for too long, or cannot be written."""
 
     def __init__(self, folder: Folder) -> None:
         self._database = HealingDatabase(folder, "journal.db", lambda: _SCHEMA, self._on_open)
@@ -63,30 +66,29 @@ class Journal:
         counters: dict[Counter, dict[tuple[str, ...], float]] = {}
         source = "counters WHERE name IN (SELECT value FROM json_each(?))"
         names = [counter.name for counter in wanted]  # a later release may count more
-        for name, labels, value in self._rows("name, json(labels), value", source, names):
-            counters.setdefault(Counter[name], {})[tuple(labels)] = value
+        for counter, labels, value in self._rows(
+            _count, "name, json(labels), value", source, names
+        ):
+            counters.setdefault(counter, {})[labels] = value
         return counters
 
     def models(self, most: int = _MOST_MODELS) -> dict[bytes, Known]:
         """The most recently opened first."""
-        rows = self._rows("namespace, json(model)", _latest("models", most))
-        return {bytes.fromhex(namespace): Known(*model) for namespace, model in rows}
+        return dict(self._rows(_known, "namespace, json(model)", _latest("models", most)))
 
     def requests(self, most: int) -> list[Request]:
         """The latest first."""
-        return [_load(*row) for (row,) in self._rows("json(request)", _latest("requests", most))]
+        return self._rows(lambda row: _load(*row), "json(request)", _latest("requests", most))
 
     def losses(self, keys: Keys) -> dict[int, Reason]:
         """Why some of these blocks were lost, by their position."""
         source = "json_each(?) CROSS JOIN losses ON block = value"
-        return {
-            at: Reason(why) for at, why in self._rows("key, reason", source, keys[:, 0].tolist())
-        }
+        blocks = keys[:, 0].tolist()
+        return dict(self._rows(lambda at, why: (at, Reason(why)), "key, reason", source, blocks))
 
     def bypasses(self) -> dict[tuple[str, str], Bypass]:
         """By model and tier."""
-        rows = self._rows("json(model), tier, strikes, until", "bypasses")
-        return {(model, tier): Bypass(*bypass) for model, tier, *bypass in rows}
+        return dict(self._rows(_bypass, "json(model), tier, strikes, until", "bypasses"))
 
     def set_bypass(self, model: str, tier: str, bypass: Bypass) -> None:
         with self._database.writing() as db:
@@ -98,12 +100,14 @@ class Journal:
     def _on_open(self) -> None:
         self._fresh = True  # a new file must learn again whose the namespaces are
 
-    def _rows(self, columns: str, source: str, *values: object) -> list[Any]:
+    def _rows(self, parse: Callable[..., T], columns: str, source: str, *values: object) -> list[T]:
+        """A row that `parse` refuses is damage, after which the file is a new and empty one."""
         if not self._database.path.exists():
             return []
-        with self._database.reading() as db:
+        with suppress(DamagedDatabaseError), self._database.reading() as db:
             sql = f"SELECT json_group_array(json_array({columns})) FROM {source}"
-            return list(db.run(sql, *values))
+            return [parse(*row) for row in db.run(sql, *values)]
+        return []
 
 
 def _latest(table: str, most: int) -> str:
@@ -140,6 +144,22 @@ def _add_counts(db: Session, batch: Batch) -> None:
         Counter.COMPUTE_SECONDS.name,
         Counter.COMPUTED_TOKENS.name,
     )
+
+
+def _count(name: str, labels: list[str], value: float) -> tuple[Counter, tuple[str, ...], float]:
+    if len(labels) != len(Counter[name].labels) or not 0 <= value < 2**80:
+        raise ValueError(f"a row of {name} is damaged")
+    return Counter[name], tuple(map(str, labels)), value
+
+
+def _known(namespace: str, model: list[Any]) -> tuple[bytes, Known]:
+    name, description = model
+    identity = dict(description["identity"])
+    return bytes.fromhex(namespace), Known(str(name), description | {"identity": identity})
+
+
+def _bypass(model: str, tier: str, strikes: int, until: float) -> tuple[tuple[str, str], Bypass]:
+    return (model, tier), Bypass(int(strikes), float(until))
 
 
 def _dump(time: float, model: str, prefill: Prefill) -> str:

@@ -37,12 +37,20 @@ class FileLock:
 
     def release(self) -> None:
         if self in _held:
+            # Closing is not enough: a child that was forked just as it was opened has it too.
+            with suppress(OSError):
+                fcntl.flock(self._fd, fcntl.LOCK_UN)
+        self.disown()
+
+    def disown(self) -> None:
+        """Leaves the lock to any other process that has it."""
+        if self in _held:
             _held.remove(self)
             os.close(self._fd)
 
     def _acquire(self, path: Path, deadline: float) -> None:
         while True:
-            with suppress(BlockingIOError):
+            with suppress(BlockingIOError, PermissionError):  # SMB answers with the latter
                 fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             if time.monotonic() >= deadline:
@@ -105,7 +113,7 @@ def dead_owners(folder: Path) -> Iterator[list[str]]:
 def _release_inherited() -> None:
     # A child that kept these would make its dead parent look alive.
     for lock in list(_held):
-        lock.release()
+        lock.disown()
 
 
 os.register_at_fork(after_in_child=_release_inherited)

@@ -127,13 +127,18 @@ def wanted_size(asked: int | None) -> int:
     return asked or int(machine.memory_bytes() * _DEFAULT_SHARE)
 
 
+def available_size() -> int:
+    """NCCL and the engine need shared memory too, and it counts towards a container's limit."""
+    shared, limit = shutil.disk_usage(arena.ROOT), machine.memory_bytes()
+    return min(shared.free if shared.total else limit, limit) // 2  # no total: mounted unbounded
+
+
 def _affordable(asked: int | None) -> int:
     wanted = wanted_size(asked)
-    # NCCL and the engine need shared memory too, and it counts towards a container's limit.
-    available = shutil.disk_usage(arena.ROOT).free // 2
+    available = available_size()
     if wanted > available:
         arena.remove_dead_arenas()
-        available = shutil.disk_usage(arena.ROOT).free // 2
+        available = available_size()
     if available < PAGE:
         raise OSError(f"shared memory is full: {REMEDY}")
     if wanted > available:

@@ -73,7 +73,7 @@ class Pins:
         """Leaves out files that are damaged, or that were removed just now."""
         found = []
         for path in self._path.glob("*.json"):
-            with suppress(FileNotFoundError, ValueError, TypeError):
+            with suppress(FileNotFoundError, ValueError, TypeError, OverflowError, RecursionError):
                 model, tokens, label, blocks = json.loads(path.read_bytes())
                 pin = Pin(path.stem, str(model), int(tokens), str(label))
                 found.append((path.stat().st_mtime_ns, pin, {int(b): int(n) for b, n in blocks}))

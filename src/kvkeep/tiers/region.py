@@ -18,7 +18,8 @@ CHUNK = 16 << 20
 """Memory is backed, mapped and registered in steps of this size, as it comes into use."""
 
 _HUGE_PAGE = 2 << 20
-_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25  # not in the mmap module
+# The mmap module has only those that the machine which built Python knew.
+_MAP_FIXED, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 14, 23, 25
 
 
 class Region:
@@ -89,7 +90,7 @@ class Region:
 
     def _back(self, start: int, size: int) -> None:
         if self._fd is None:
-            self._advise(mmap.MADV_HUGEPAGE, start, size)
+            self._advise(_MADV_HUGEPAGE, start, size)
         else:
             # Shared memory seldom gets huge pages by itself, but one small page can grow into one.
             for page in range(start, start + size, _HUGE_PAGE):

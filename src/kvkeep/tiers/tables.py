@@ -14,7 +14,7 @@ from kvkeep.tiers.entry import Entry, Hit, Slot
 _SCHEMA = """
     CREATE TABLE tier (
         budget INTEGER, named INTEGER, space TEXT, complete INTEGER, tick INTEGER, ahead INTEGER,
-        wear TEXT
+        wear TEXT, swept INTEGER, sweep_until INTEGER
     );
     CREATE TABLE entries (
         id INTEGER PRIMARY KEY, place INTEGER, size INTEGER, depth INTEGER, parent INTEGER,
@@ -44,11 +44,18 @@ _PIN = (
     "UPDATE entries SET pinned = 1 WHERE id IN "
     "(SELECT entry FROM pinned CROSS JOIN blocks ON blocks.id = block"
 )
+_CONTRADICTIONS = {
+    "a block has no entry": "SELECT 1 FROM blocks WHERE entry NOT IN (SELECT id FROM entries)",
+    "the totals are not those of the entries": (
+        "SELECT substr(label, 1, 16), count(*), sum(size) FROM entries GROUP BY 1 "
+        "EXCEPT SELECT * FROM usage"
+    ),
+}
 MOST_VICTIMS = 4096  # a transaction, so that the lock is never held for long
 
 
 def schema(budget: int) -> str:
-    return f"{_SCHEMA} INSERT INTO tier VALUES ({budget:d}, 0, 'null', 0, 0, 0, '[]')"
+    return f"{_SCHEMA} INSERT INTO tier VALUES ({budget:d}, 0, 'null', 0, 0, 0, '[]', 0, 0)"
 
 
 def select(db: Session, source: str, *values: object) -> list[Slot]:
@@ -135,6 +142,14 @@ def repin(db: Session, blocks: list[int]) -> None:
     db.run("INSERT INTO pinned SELECT value FROM json_each(?)", blocks)
     db.run("UPDATE entries SET pinned = 0 WHERE pinned = 1 AND owner IS NULL")
     db.run(f"{_PIN})")
+
+
+def contradiction(db: Session) -> str | None:
+    """SQLite has no checksums, so a changed byte shows only where rows disagree."""
+    for what, rows in _CONTRADICTIONS.items():
+        if db.run(f"SELECT json(EXISTS ({rows}))"):
+            return what
+    return None
 
 
 def _slot(id_: int, place: int, label: str, size: int) -> Slot:

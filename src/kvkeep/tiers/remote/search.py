@@ -41,7 +41,7 @@ class Search:
             return
         if (at := self._places.get(entry.keys[:KEY_BYTES])) is None:  # it may begin before the keys
             at, (row, misaligned) = 0, divmod(entry.keys.find(self._raw[:KEY_BYTES]), KEY_BYTES)
-            if misaligned:
+            if misaligned or not self._raw:
                 return
         length = min(entry.blocks - row, len(self.keys) - at)
         while not self._raw.startswith(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kvkeep.arrays import Bytes
+from kvkeep.tiers.files import move_all
 from kvkeep.tiers.remote.address import Address
 from kvkeep.tiers.remote.backend import Backend, Listed, RefusedError
 
@@ -44,7 +45,7 @@ class SharedFolder(Backend):
 
     def read(self, name: str, data: Bytes, trailer: Bytes) -> bool:
         with _unless_gone(), (self._root / name).open("rb", buffering=0) as file:
-            return os.readv(file.fileno(), [data.data, trailer.data]) == len(data) + len(trailer)
+            return move_all(os.preadv, file.fileno(), data, trailer)
         return False
 
     def write(self, name: str, data: Bytes, trailer: Bytes) -> None:

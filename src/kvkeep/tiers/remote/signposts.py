@@ -69,7 +69,8 @@ def decode(note: bytes, known: set[int]) -> list[Slot]:
                 start, length = start + _SAVED.size, length - _COMPRESSED
             start += length
             if id_ not in known:
-                slots.append(Slot(id_, 0, Entry.from_label(body[start - length : start]), saved))
+                entry = Entry.from_label(body[start - length : start])
+                slots.append(Slot(id_, 0, entry).resized(entry.size - saved))
     except (struct.error, ValueError):
         return []
-    return [slot for slot in slots if slot.size > 0]
+    return slots

@@ -199,7 +199,7 @@ def _connection(node: Any) -> Iterator[Any]:
 def _receive(replies: BufferedReader, value: Bytes) -> bool:
     header = replies.readline(1024)
     if not header.startswith(b"$"):
-        raise ConnectionError(header.decode(errors="replace").strip() or "the server hung up")
+        raise ConnectionError(f"it answers {header.strip()!r}" if header else "the server hung up")
     if header != b"$%d\r\n" % len(value):
         return False
     if replies.readinto(value.data) < len(value) or replies.read(2) != b"\r\n":
