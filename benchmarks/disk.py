@@ -31,7 +31,7 @@ def run() -> list[Cell]:
     ):
         columns = {"save": "Save", "load": "Cold load"}
         states = (ROOM, FULL, JUST_OPENED, NO_MEMORY)
-        rivals = [lmcache.rounds, partial(_file_back_end, sglang)]
+        rivals = [partial(_file_back_end, sglang), lmcache.rounds]  # it wants 10 GB free to start
         limits = Device(HEADLINE.bytes, Path(folder, "device")).rounds
         return Wide("disk", columns, states, own, rivals, limits).cells()
 

@@ -34,14 +34,14 @@ def _long_prompt(tokens: int) -> list[Cell]:
     work = Workload(tokens)
     room = 2 * work.bytes
     with tempfile.TemporaryDirectory() as folder:
-        before = _process_bytes("VmRSS")
+        before = process_bytes("VmRSS")
         with Store(folder, memory=_SMALL_TIER, disk=room) as store:
             bound = Bound(store, work)
             bound.save()
             bound.load()
-        beyond = (_process_bytes("VmHWM") - before - _SMALL_TIER) / 2**20
+        beyond = (process_bytes("VmHWM") - before - _SMALL_TIER) / 2**20
         work.verify()
-        what = f"Memory beyond a tier of {_SMALL_TIER >> 20} MiB, prompt of {work.bytes >> 20} MiB"
+        what = f"Memory beyond a tier of {_SMALL_TIER >> 20} MiB, with {tokens:,} tokens"
         rows = [Cell.at_most(256, "MiB", what, beyond)]
 
         opening = median(_opening(folder, None, room) for _ in range(5))
@@ -70,7 +70,7 @@ def _opening(folder: str, memory: str | None, disk: int | str) -> float:
     return time
 
 
-def _process_bytes(field: str) -> int:
+def process_bytes(field: str) -> int:
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found
     return int(found[1]) << 10

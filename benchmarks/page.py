@@ -16,6 +16,7 @@ _FIRST = (
     "disk",
     "overheads",
     "engine_thread",
+    "transformers_ttft",
     "transformers",
     "vllm",
     "sglang",

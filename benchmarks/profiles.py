@@ -109,8 +109,10 @@ def _server_seconds(servers: Sequence[int]) -> float:
 
 
 def _device_seconds() -> float:
-    disks = psutil.disk_io_counters()
-    return disks.busy_time / 1e3 if disks else 0
+    with suppress(NotImplementedError):  # some containers hide their disks
+        if disks := psutil.disk_io_counters():
+            return disks.busy_time / 1e3
+    return 0
 
 
 def _ms(duration: float) -> str:

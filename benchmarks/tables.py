@@ -35,7 +35,7 @@ def _grid(cells: list[Cell]) -> str:
         ("kvkeep / best peer / limit", *(f"{column}, {unit}" for column, unit in units.items())),
         [(what, *(row.get(column, "") for column in units)) for what, row in rows.items()],
     )
-    notes = [f"- {c.name}: {_named({**c.peers, **c.beside})}." for c in cells if c.beside]
+    notes = [f"- {c.name}. {_named({**c.peers, **c.beside})}." for c in cells if c.beside]
     return "\n".join([table, "", *notes]).rstrip()
 
 

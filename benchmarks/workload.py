@@ -53,7 +53,8 @@ class Workload:
         self.words = self._kv.view(shape.layers, pool, -1).view(torch.int64)
         self.words[0].random_()
         for layer in range(1, shape.layers):
-            torch.add(self.words[0], layer, out=self.words[layer])
+            # Quicker than drawing more, and no compressor finds one layer in another.
+            torch.mul(self.words[0], random.getrandbits(62) | 1, out=self.words[layer])
         self._compared = self.words.new_empty((2, self._blocks, self.words.shape[2]))
         self.renew()
 
