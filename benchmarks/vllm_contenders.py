@@ -75,6 +75,7 @@ def crowd_out(name: str, server: Server) -> None:
     """Empties vLLM's own prefix cache, but for the floor."""
     while name != ALONE and not server.reset():  # LMCache holds blocks until a later step
         ask(server, [1])
+    ask(server, [1])  # after a reset, kvkeep reads the weights again, which eviction does not cost
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 vLLM 0.32 for CPUs, through its server, with SmolLM2-135M-Instruct in float32 and the worker in the
 engine's process. Both caches have 512 MiB of memory and a disk. Before each timed request, vLLM's
-own prefix cache is emptied, as if other users had crowded it out. Times are to the first token.
+own prefix cache is emptied, as if other users had crowded it out, and an untimed request of one
+token pays for that reset. Times are to the first token.
 
 The floor is a hit in that prefix cache, and the goal is half of LMCache's time above it. On a
 prompt of whole blocks, both caches compute one token where vLLM computes a block, so they beat the
