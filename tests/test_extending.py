@@ -50,6 +50,11 @@ def test_two_packages_cannot_share_a_scheme(tmp_path, monkeypatch):
         kvkeep.Store(remote=(tmp_path / "remote").as_uri())
 
 
+def test_a_store_needs_no_pytest(tmp_path):
+    code = "import sys, kvkeep; sys.modules['pytest'] = None; kvkeep.Store(remote=sys.argv[1])"
+    subprocess.run([sys.executable, "-c", code, (tmp_path / "remote").as_uri()], check=True)
+
+
 def test_the_adapter_runs():
     names = {}
     exec(FILES["adapter.py"], names)

@@ -49,7 +49,8 @@ class TestChoice:
     def _codec(self, monkeypatch, clock):
         monkeypatch.setattr(compression.machine, "cores", lambda: 2)
         monkeypatch.setattr(Trial, "on", lambda _: Trial(0.3e9, 0.6e9))
-        self.clock = clock
+        monkeypatch.setattr(compression, "share_of_a_core", lambda _: self.share)
+        self.clock, self.share = clock, 1
 
     def choices(self, chooser, direction, speeds):
         data, chosen = KV[0, : MIB // 4].view(torch.uint8).numpy(), []
@@ -65,6 +66,10 @@ class TestChoice:
         chosen = self.choices(chooser, chooser.writes, speeds)
         assert chosen[63::64] == [False, True, True, False, False]
         assert sum(map(bool.__ne__, chosen, chosen[1:])) == 2
+
+    def test_it_leaves_busy_cores_alone(self):
+        chooser, self.share = Compression("remote", None), 0.2
+        assert not any(self.choices(chooser, chooser.writes, [0.3] * 16))
 
     def test_it_does_not_speed_saves_at_the_cost_of_loads(self):
         chooser = Compression("disk", None)
@@ -111,6 +116,7 @@ def test_a_slow_device_is_noticed(open_, folder, monkeypatch):
 
     clock = SimpleNamespace(now=0, perf_counter=slowly)
     monkeypatch.setattr(throughput, "time", clock)
+    monkeypatch.setattr(compression, "share_of_a_core", lambda _: 1)
     with open_() as store:
         for seed in range(1, 15):
             save(store, [seed] * 8)

@@ -19,11 +19,11 @@ log = logging.getLogger("kvkeep")
 
 _MOST_CORES = 4  # the others are the engine's
 _SAMPLE_BYTES = 512 << 10
-_TRIAL_EVERY = 64  # entries; that is a thousandth of their bytes
-_FEWEST_TRIALS, _MOST_TRIALS = 5, 15
+_TRIAL_EVERY = 64  # entries
+_FEWEST_TRIALS, _MOST_TRIALS = 5, 9
 # Time saved over time spent, as if the codec and the device took turns. As they mostly overlap,
 # compression still gains at the lower figure, and the gap keeps the choice from flapping.
-_START_ABOVE, _STOP_BELOW = 1.0, 0.5
+_START, _STOP = 1.0, 0.5
 
 
 class Trial(NamedTuple):
@@ -41,6 +41,13 @@ class Trial(NamedTuple):
         return cls(saved / (halfway - began), saved / (time.perf_counter() - halfway))
 
 
+def share_of_a_core(data: Bytes) -> float:
+    """What a thread gets now, over the time that it takes to compress `data`."""
+    began, used = time.perf_counter(), time.thread_time()
+    codec.compress(data, PAGE)
+    return min((time.thread_time() - used) / (time.perf_counter() - began), 1)
+
+
 class Compression:
     """The tier times its I/O with `writes` and `reads`, and passes what it stores to `shrink`."""
 
@@ -56,24 +63,35 @@ class Compression:
     def shrink(self, data: Bytes, grain: int) -> Bytes:
         """What to store: `data` itself, or this thread's scratch of a multiple of `grain` bytes."""
         if self._automatic and len(data) >= _SAMPLE_BYTES:
-            self._reconsider(data[:_SAMPLE_BYTES])
+            self._reconsider(data)
         if not self._on:
             return data
         with self._turns:
             return codec.compress(data, grain)
 
-    def _reconsider(self, sample: Bytes) -> None:
-        if (writing := self.writes.seconds_a_byte) is None:
+    def _reconsider(self, data: Bytes) -> None:
+        if self.writes.seconds_a_byte is None or not self._choosing.acquire(blocking=False):
             return
-        with self._choosing:
+        try:
             if len(self._trials) < _FEWEST_TRIALS or next(self._entries) % _TRIAL_EVERY == 0:
-                self._trials.append(Trial.on(sample))
-            if len(self._trials) < _FEWEST_TRIALS:
-                return
-            usual = Trial(*map(statistics.median, zip(*self._trials, strict=True)))
-            gain = self._cores * usual.compressing * writing
-            if reading := self.reads.seconds_a_byte:  # a faster save is worth no slower load
-                gain = min(gain, self._cores * usual.decompressing * reading)
-            if (on := gain > (_STOP_BELOW if self._on else _START_ABOVE)) != self._on:
-                self._on, verb = on, "starts" if on else "stops"
-                log.info("kvkeep: the %s tier %s compressing", self._tier, verb)
+                self._trials.append(self._try(data))
+            if len(self._trials) >= _FEWEST_TRIALS:
+                usual = Trial(*map(statistics.median, zip(*self._trials, strict=True)))
+                if (on := self._gain(usual) > (_STOP if self._on else _START)) != self._on:
+                    self._on, verb = on, "starts" if on else "stops"
+                    log.info("kvkeep: the %s tier %s compressing", self._tier, verb)
+        finally:
+            self._choosing.release()
+
+    def _try(self, data: Bytes) -> Trial:
+        with self._turns:
+            trial = Trial.on(data[:_SAMPLE_BYTES])
+            # Busy cores make a link look slow, and a sample is over too soon to wait for them.
+            share = share_of_a_core(data) if self._gain(trial) > _STOP else 1
+        return Trial(trial.compressing * share, trial.decompressing * share)
+
+    def _gain(self, trial: Trial) -> float:
+        """The lesser of the two directions': a faster save is worth no slower load."""
+        costs = self.writes.seconds_a_byte, self.reads.seconds_a_byte
+        gains = (saved * cost for saved, cost in zip(trial, costs, strict=True) if cost is not None)
+        return self._cores * min(gains)
