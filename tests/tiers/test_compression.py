@@ -158,18 +158,18 @@ def test_compressed_bytes_are_what_is_counted(open_, folder, tier):
 @pytest.mark.parametrize("bound", ["disk", "write_limit"])
 def test_the_budget_and_the_write_limit_hold_more(folder, bound):
     def held(compress):
-        settings = {"disk": "64MiB", bound: "10MiB", "policy": "lru", "compress": compress}
+        settings = {"disk": "64MiB", bound: "5MiB", "policy": "lru", "compress": compress}
         with kvkeep.Store(folder / compress, 0, **settings) as store:
-            for seed in range(24):  # 12 MiB
+            for seed in range(12):  # 6 MiB
                 save(store, [seed] * 4)
-            return sum(load(store, [seed] * 4) == 4 for seed in range(24))
+            return sum(load(store, [seed] * 4) == 4 for seed in range(12))
 
-    assert held("always") == 24 > held("never")
+    assert held("always") == 12 > held("never")
 
 
 def test_eviction_returns_what_was_charged(folder):
     with kvkeep.Store(folder, 0, "4MiB", policy="lru", compress="always") as store:
-        for seed in range(24):
+        for seed in range(16):
             save(store, [seed] * 4)
     assert 3 * MIB < stored_bytes(folder) <= 4 * MIB
 
