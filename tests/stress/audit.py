@@ -7,6 +7,7 @@ from contextlib import closing
 
 import kvkeep
 from kvkeep.inspection import Inspection
+from kvkeep.tiers.files import TRAILER_BYTES
 from kvkeep.tiers.folder import Folder
 from kvkeep.tiers.locks import dead_owners
 from tests.stress.board import MAIN
@@ -16,8 +17,10 @@ from tests.stress.worker import DISK, MEMORY
 _BOOKKEEPING = 32 << 20  # at most, for the databases
 
 
-def audit(site, watch):
+def audit(site, ledger_was_damaged, watch):
     """What killed processes left must go by itself, as soon as the store is used again."""
+    if ledger_was_damaged:  # SQLite does not notice all damage, and then it takes `check --fix`
+        _repair(site, watch)
     with watch.timing(MAIN, "open"):
         store = kvkeep.Store(site.store, MEMORY, DISK)
     with store:
@@ -26,20 +29,27 @@ def audit(site, watch):
             engine.save(Prompt(time.time_ns(), 6))
             with watch.timing(MAIN, "flush"):
                 store.flush()
-            if not (problems := [*_in_memory(site), *_on_disk(site)]):
-                break
+            try:
+                if not (problems := [*_in_memory(site), *_on_disk(site)]):
+                    break
+            except (FileNotFoundError, sqlite3.DatabaseError) as error:  # a process is not done yet
+                problems = [repr(error)]
             time.sleep(0.05 * attempt)
     for problem in problems:
         watch.fail("leaks", problem)
-    with watch.timing(MAIN, "command"), Inspection(site.store) as inspection:
-        inspection.check(fix=True, advance=int)
-        if (left := inspection.check(fix=False, advance=int)).problems:
-            watch.fail("not healed", f"check --fix left {left}")
+    _repair(site, watch)
 
 
 def left_behind(site):
     """After the last process has closed the store."""
     return [*site.shared_memory.iterdir(), *Folder(site.store).path.glob("owners/*")]
+
+
+def _repair(site, watch):
+    with watch.timing(MAIN, "command"), Inspection(site.store) as inspection:
+        inspection.check(fix=True, advance=int)
+        if (left := inspection.check(fix=False, advance=int)).problems:
+            watch.fail("not healed", f"check --fix left {left}")
 
 
 def _in_memory(site):
@@ -65,14 +75,11 @@ def _on_disk(site):
         yield f"drafts or spares remain: {stray}"
     if (size := sum(p.stat().st_size for p in folder.path.glob("*") if p.is_file())) > _BOOKKEEPING:
         yield f"the databases take {size} bytes"
-    try:
-        yield from _unclaimed(folder.path / "ledger.db")
-        with closing(sqlite3.connect(folder.path / "ledger.db")) as db, db:
-            db.execute("BEGIN")
-            [(used,)] = db.execute("SELECT space FROM tier")
-            rows = db.execute("SELECT id, size + 4096 FROM entries").fetchall()
-    except sqlite3.DatabaseError:  # damage that no call has met yet, and is left to `check`
-        return
+    yield from _unclaimed(folder.path / "ledger.db")
+    with closing(sqlite3.connect(folder.path / "ledger.db")) as db, db:
+        db.execute("BEGIN")
+        [(used,)] = db.execute("SELECT space FROM tier")
+        rows = db.execute("SELECT id, size + ? FROM entries", [TRAILER_BYTES]).fetchall()
     if unlisted := sizes.keys() - {folder.file(id_) for id_, _ in rows}:
         yield f"{len(unlisted)} files are not in the ledger, such as {min(unlisted)}"
     if not (total := sum(size for _, size in rows)) == json.loads(used) <= DISK:

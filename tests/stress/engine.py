@@ -19,7 +19,7 @@ SALTS = (None, "tenant")
 UNTOUCHED = 0xAB
 
 _NOISE = np.lib.stride_tricks.sliding_window_view(
-    np.random.default_rng(0).integers(256, size=1 << 22, dtype=np.uint8), LAYER_BYTES
+    np.random.default_rng(0).integers(16, size=1 << 22, dtype=np.uint8), LAYER_BYTES
 )
 _ACTIVE, _REQUESTS_A_CONVERSATION = 8, 300
 _served = {}

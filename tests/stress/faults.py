@@ -25,10 +25,11 @@ class Faults:
     def __init__(self, site, crew, board, seed):
         self._site, self._crew, self._board, self._random = site, crew, board, random.Random(seed)
         self._remote_is_down = False
-        self.done = Counter()
+        self.done, self.ledger_was_damaged = Counter(), False
 
     def deal(self, *, every_kind):
         """A round's faults. Most rounds lack some kinds, since one can hide another's traces."""
+        self.ledger_was_damaged = False
         kinds = [
             [self._stop] * 3,
             [self._damage_entries] * 4,
@@ -74,11 +75,14 @@ class Faults:
             self.done["entries damaged or deleted"] += 1
 
     def _damage_database(self):
-        while not (paths := self._files(lambda name: not name.endswith((".kv", ".tmp")), "owners")):
+        while not (paths := self._files(lambda name: not name.endswith((".kv", ".tmp")))):
             yield
+        if self._random.random() < 0.7:  # or else a pin, a lock or a process's presence may be hit
+            paths = [path for path in paths if ".db" in path] or paths
         path = self._random.choice(paths)
         # The kernel ends any process whose mapped file is cut short.
-        self._damage(path, path, cut=not path.endswith(("-shm", "history")))
+        self._damage(path, path, cut=not path.endswith("-shm"))
+        self.ledger_was_damaged |= "ledger.db" in path
         self.done["databases damaged or deleted"] += 1
 
     def _delete_everything(self):
@@ -159,10 +163,9 @@ class Faults:
                 case _:
                     os.unlink(path)
 
-    def _files(self, chosen, without=None):
+    def _files(self, chosen):
         walk = os.walk(self._site.store)
-        folders = ((top, names) for top, _, names in walk if os.path.basename(top) != without)
-        return sorted(f"{top}/{name}" for top, names in folders for name in filter(chosen, names))
+        return sorted(f"{top}/{name}" for top, _, names in walk for name in filter(chosen, names))
 
     def _pause(self, longest):
         end = time.monotonic() + self._random.uniform(0.1, longest)

@@ -18,7 +18,7 @@ from tests.stress.board import AUDITOR, FAILURES, MAIN, PROCESSES, Board
 from tests.stress.crew import Crew
 from tests.stress.faults import Faults
 from tests.stress.summary import Sample, growth
-from tests.stress.worker import VETERANS, Worker
+from tests.stress.worker import COMPRESSOR, VETERANS, Worker
 
 _ROUND, _STEP = 15.0, 0.02  # seconds
 
@@ -65,7 +65,7 @@ class Run:
         while not self.failed and (self.board.seats["resting"][:PROCESSES] != number).any():
             self._step()
         if not self.failed:
-            self._crew.start(AUDITOR, partial(audit, self._site))
+            self._crew.start(AUDITOR, partial(audit, self._site, self.faults.ledger_was_damaged))
             while AUDITOR in self._crew.pids:
                 self._step()
 
@@ -85,6 +85,9 @@ class Run:
                 self._crew.start(seat, self._work)
 
     def _work(self, watch):
+        # Small, so that a prompt has many. Compression needs more than a page to save one.
+        size = PAGE * (4 if watch.seat == COMPRESSOR else 1)
+        mock.patch("kvkeep.cache.saving.ENTRY_BYTES", size).start()
         Worker(watch, self._site.store, self._site.remote).run()
 
     def _sample(self, seconds):
@@ -103,7 +106,6 @@ def _preload():
     logging.getLogger("kvkeep").disabled = True
     torch.set_num_threads(1)  # its own threads do not survive a fork
     engine.count_entries()
-    mock.patch("kvkeep.cache.saving.ENTRY_BYTES", PAGE).start()  # so that a prompt has many
     with kvkeep.Store(memory=0, disk=0, key="preload" * 5) as store:
         for name in engine.MODELS:
             engine.bind(store, name, np.zeros((2, engine.BLOCKS, engine.LAYER_BYTES), np.uint8))

@@ -18,6 +18,7 @@ from tests.stress.watch import TICK, Watch
 MEMORY, DISK = 2 << 20, 6 << 20
 STEADY, REOPENER = VETERANS = (0, 1)
 """Seats that are never killed. One keeps a single store open, and one opens many."""
+COMPRESSOR = 7
 
 _SETTINGS = {
     2: {"memory": 0},
@@ -25,6 +26,7 @@ _SETTINGS = {
     4: {"disk": 0},
     5: {"key": "stress" * 6},
     6: {"ttl": "5s"},
+    COMPRESSOR: {"compress": True},
 }
 
 

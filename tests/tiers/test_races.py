@@ -1,11 +1,16 @@
-"""What another process can do between the steps of a write."""
+"""What can happen to a store behind the back of a process that uses it."""
 
+import os
+import sqlite3
 import threading
+from contextlib import closing
 
 import pytest
 
+from benchmarks.servers import wait_for
+from kvkeep.inspection import Inspection
 from kvkeep.tiers.disk import DiskTier
-from kvkeep.tiers.folder import Folder
+from kvkeep.tiers.folder import Folder, Quota
 from kvkeep.tiers.tier import Tier
 from tests.engine import BLOCK_BYTES, Engine, entry_files, prompt
 
@@ -48,3 +53,82 @@ def test_a_write_that_outlasts_its_ledger_leaves_no_file_uncounted(open_store, f
         Engine(store).save(PROMPT)
         assert store.flush() == 1
     assert not entry_files(folder)
+
+
+@pytest.mark.parametrize("end", ["wal", "shm"])
+def test_a_ledger_whose_log_is_deleted_under_a_process_is_rebuilt(open_store, folder, end):
+    store, log = open_store(memory=0), Folder(folder).path / f"ledger.db-{end}"
+    engine = Engine(store)
+    engine.save(PROMPT)
+    log.unlink()
+    wait_for(lambda: engine.lookup(PROMPT) == 8 and log.exists())
+    assert engine.save(prompt(2, 8)) == Engine(open_store(memory=0)).load(prompt(2, 8)) == 8
+
+
+def test_a_log_that_is_cut_short_is_damage_that_heals(open_store, folder):
+    Engine(open_store(memory=0)).save(PROMPT)
+    os.truncate(Folder(folder).path / "ledger.db-wal", 0)
+    engine = Engine(open_store(memory=0))
+    wait_for(lambda: engine.lookup(PROMPT) == 8)
+
+
+def test_a_running_process_finds_the_files_of_a_killed_one(open_store, folder, monkeypatch):
+    monkeypatch.setattr("kvkeep.tiers.index._RECLAIM_EVERY", 0)
+    store = open_store(memory=0)
+    store.flush()
+    (draft := Folder(folder).draft(1)).touch()
+    (Folder(folder).path / "owners/killed").touch()
+    Engine(store).save(PROMPT)
+    store.flush()
+    assert not draft.exists()
+
+
+def test_a_reservation_whose_owners_file_is_gone_is_freed(open_store, folder):
+    with open_store(memory=0) as store:
+        Engine(store).save(PROMPT)
+    change_ledger(folder, "UPDATE entries SET owner = 'gone'")
+    open_store(memory=0).flush()
+    assert not entry_files(folder)
+
+
+def test_check_repairs_a_wrong_count_of_the_space_in_use(open_store, folder):
+    with open_store(memory=0) as store:
+        Engine(store).save(PROMPT)
+    change_ledger(folder, "UPDATE tier SET space = '4096'")
+    with Inspection(folder) as inspection:
+        assert "space" in inspection.check(fix=True, advance=int).ledger
+        assert not inspection.check(fix=False, advance=int).problems
+
+
+def test_check_does_not_take_an_eviction_under_way_for_a_missing_file(
+    open_store, folder, monkeypatch
+):
+    store, give = open_store(memory=0), Quota.give
+    Engine(store).save(PROMPT)
+    retired, asked, surviving = threading.Event(), threading.Event(), Tier.surviving
+
+    def give_slowly(quota, slot):
+        give(quota, slot)
+        retired.set()
+        asked.wait(60)
+
+    def ask(tier, ids, *, settled=False):
+        if settled:
+            asked.set()
+        return surviving(tier, ids, settled=settled)
+
+    with Inspection(folder) as inspection:
+        inspection.check(fix=False, advance=int)
+        monkeypatch.setattr(Quota, "give", give_slowly)
+        monkeypatch.setattr(Tier, "surviving", ask)
+        (clearing := threading.Thread(target=store.clear)).start()
+        retired.wait(60)
+        findings = inspection.check(fix=False, advance=int)
+        asked.set()
+        clearing.join()
+    assert not findings.problems
+
+
+def change_ledger(folder, sql):
+    with closing(sqlite3.connect(Folder(folder).path / "ledger.db")) as ledger, ledger:
+        ledger.execute(sql)

@@ -57,7 +57,7 @@ def check(disk: DiskTier, *, fix: bool, advance: Callable[[int], object]) -> Fin
             continue
         findings.entries += 1
         findings.bytes += slot.size
-        if not sound and disk.surviving([slot.id]):
+        if not sound and disk.surviving([slot.id], settled=True):
             (findings.damaged if path.exists() else findings.missing).append(path)
             if fix:
                 disk.discard(slot)

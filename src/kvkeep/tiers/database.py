@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from pathlib import Path
 from typing import Any
 
+from kvkeep.forks import no_fork
 from kvkeep.tiers.locks import DEADLINE
 
 _READ_DEADLINE = 0.1  # readers serve requests; with a write-ahead log they hardly ever wait
@@ -82,6 +83,11 @@ class Database:
             with connection.lock:
                 connection.close()
 
+    @property
+    def has_lost_its_log(self) -> bool:
+        """If so, processes that connect later have another log or other locks than this one."""
+        return any(own.has_lost_its_log for own in (self._reader, self._writer))
+
     def _begin(self, connection: sqlite3.Connection) -> None:
         """A stopped process may hold the lock for good, so only the first wait for it is long."""
         if self._locked_out:
@@ -120,7 +126,7 @@ def create_database(path: Path, script: str, *, shared_memory: bool = True) -> N
     for stale in (draft, *(Path(f"{path}-{end}") for end in ("wal", "shm", "journal"))):
         stale.unlink(missing_ok=True)
     draft.touch(mode=0o600)
-    with _as_faults(), closing(sqlite3.connect(draft)) as connection:
+    with no_fork(), _as_faults(), closing(sqlite3.connect(draft)) as connection:
         journal = "WAL" if shared_memory else "DELETE"
         connection.executescript(
             f"PRAGMA synchronous=OFF; PRAGMA journal_mode=OFF; {script}; "
@@ -134,6 +140,7 @@ class _Connection:
         self.lock = threading.Lock()
         self._uri, self._timeout = f"{path.as_uri()}?mode=rw", timeout
         self._open: sqlite3.Connection | None = None
+        self._path, self._log_files = path, dict[str, int]()
         with _registry_lock:
             _connections.add(self)
 
@@ -143,8 +150,19 @@ class _Connection:
             raise TimeoutError("the index is busy")
         try:
             with _as_faults():
-                self._open = self._open or self.connect()
+                if not self._open:
+                    self._open = self.connect()
+                    self._log_files = _log_files(self._path)
                 yield self._open
+        finally:
+            self.lock.release()
+
+    @property
+    def has_lost_its_log(self) -> bool:
+        if not self.lock.acquire(blocking=False):
+            return False
+        try:
+            return bool(self._open) and self._log_files != _log_files(self._path)
         finally:
             self.lock.release()
 
@@ -166,6 +184,14 @@ class _Connection:
         return connection
 
 
+def _log_files(path: Path) -> dict[str, int]:
+    inodes = {}
+    for end in ("wal", "shm"):
+        with suppress(FileNotFoundError):
+            inodes[end] = os.stat(f"{path}-{end}").st_ino
+    return inodes
+
+
 @functools.cache
 def _check_library() -> None:
     """Or else the statements that it lacks would pass for damage."""
@@ -181,8 +207,9 @@ def _as_faults() -> Iterator[None]:
     try:
         yield
     except sqlite3.DatabaseError as error:
-        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-        fault = DamagedDatabaseError if code in _DAMAGE else OSError
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
+        damaged = code & 0xFF in _DAMAGE or code == sqlite3.SQLITE_IOERR_SHORT_READ
+        fault = DamagedDatabaseError if damaged else OSError
         raise fault(errno.EIO, f"index: {error}") from error
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:  # a damaged row
         raise DamagedDatabaseError(errno.EIO, f"index: {error}") from error

@@ -207,8 +207,15 @@ class DiskTier(Tier):
             owners = self.folder.path / "owners"
             # One drive write a day is a usual endurance rating.
             limit = self.folder.drive_bytes() if self._write_limit is None else self._write_limit
-            self._index = Index(self._ledger, owners, partial(Quota, self.folder), self._ttl, limit)
+            space = partial(Quota, self.folder)
+            self._index = Index(self._ledger, owners, space, self._ttl, limit, self._owe_sweep)
         self._later(self._catch_up, self._index)
+
+    def _owe_sweep(self) -> None:
+        """The ledger may lack a killed process's last files: after a power cut, or if it is new."""
+        if self._index:
+            self._index.owe_sweep(SHARDS)
+            self._sweeping = True
 
     def _catch_up(self, index: Index) -> None:
         """Brings the ledger in line with the files, and the files in line with the budget."""
@@ -220,9 +227,8 @@ class DiskTier(Tier):
                 index.raise_default_budget(self.folder.default_budget())
             self.budget = index.budget
             index.repin(Pins(self.folder))
-            # What killed a process may have been a power cut, which loses the ledger's last rows.
-            if index.reclaim():
-                index.owe_sweep(SHARDS)
+            index.reclaim()
+            index.reclaim_ownerless()
             if not index.complete:
                 self._adopt_files(index)
             self._sweep(index)
@@ -234,6 +240,7 @@ class DiskTier(Tier):
 
     def _sweep(self, index: Index) -> None:
         """Looks through a few shards now and a few with each save, so that no caller waits long."""
+        self._sweeping = True  # if this fails
         with self._tolerating():
             found: list[tuple[int, str]] = []
             for step in (unswept := index.unswept)[:SHARDS]:
@@ -243,7 +250,7 @@ class DiskTier(Tier):
             if unswept:
                 index.adopt(list(self._unlisted(index, found)), new_stamp(), Quota.charge)
                 index.note_swept(step + 1)
-                self._sweeping = step + 1 in unswept
+            self._sweeping = bool(index.unswept)
 
     def _adopt_files(self, index: Index) -> None:
         found, total = self._unlisted(index, self.folder.scan()), 0

@@ -1,6 +1,7 @@
 """A database in the store's folder, which starts afresh when it is deleted or damaged."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -8,6 +9,8 @@ from kvkeep import machine
 from kvkeep.tiers.database import DamagedDatabaseError, Database, create_database
 from kvkeep.tiers.folder import Folder
 from kvkeep.tiers.locks import FileLock
+
+_LOG_LOOKED_FOR_EVERY = 0.25  # seconds
 
 
 class HealingDatabase(Database):
@@ -23,7 +26,7 @@ class HealingDatabase(Database):
         super().__init__(self.path)
         self._folder, self._schema, self._on_open = folder, schema, on_open
         self._inode: int | None = None
-        self._following = threading.RLock()
+        self._following, self._next_look = threading.RLock(), 0.0
 
     def follow(self) -> None:
         """Opens the file, creating it and its folder if need be, unless it is the one in use."""
@@ -58,6 +61,10 @@ class HealingDatabase(Database):
         self.follow()
         inode = self._inode
         try:
+            if (now := time.monotonic()) >= self._next_look:
+                self._next_look = now + _LOG_LOOKED_FOR_EVERY
+                if self.has_lost_its_log:
+                    raise DamagedDatabaseError(f"the log of {self.path} was deleted")
             yield
         except DamagedDatabaseError:
             if inode == self._inode:

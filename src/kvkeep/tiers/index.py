@@ -6,6 +6,7 @@ evicts it, and it is reclaimed only when that owner is dead.
 
 import itertools
 import json
+import os
 import secrets
 import threading
 import time
@@ -44,10 +45,11 @@ class Index:
         space: Callable[[int, Any], Space],
         ttl: float | None,
         write_limit: int | None = None,
+        after_a_kill: Callable[[], None] = lambda: None,
     ) -> None:
         """`space` takes the budget and the state that it last left, at first None."""
         self._database, self._owners, self._space = database, owners, space
-        self._ttl, self._write_limit = ttl, write_limit
+        self._ttl, self._write_limit, self._after_a_kill = ttl, write_limit, after_a_kill
         self._owner, self._ranking = Owner(owners), Ranking()
         self._ids = itertools.count(secrets.randbits(62))
         self._next_reclaim, self._rejoining = 0.0, threading.Lock()
@@ -191,13 +193,20 @@ class Index:
             ids = as_keys(slot.entry.keys)[blocks, 0].tolist()
             db.run(f"DELETE FROM blocks WHERE id IN {EACH} AND entry = ?", ids, slot.id)
 
-    def reclaim(self) -> bool:
-        """Frees what killed processes had reserved, and says whether there were any."""
+    def reclaim(self) -> None:
+        """Frees what killed processes had reserved."""
         self._next_reclaim = time.monotonic() + _RECLAIM_EVERY
         with dead_owners(self._owners) as names:
             if names:
                 self._free(f"entries WHERE owner IN {EACH}", names)
-        return bool(names)
+                self._after_a_kill()
+
+    def reclaim_ownerless(self) -> None:
+        """The same for owners whose files are gone. They may be alive, and still be writing."""
+        with self._database.reading() as db:
+            names = db.run("SELECT json_group_array(owner) FROM entries WHERE owner IS NOT NULL")
+        if gone := [name for name in set(names) if not os.path.exists(f"{self._owners}/{name}")]:
+            self._free(f"entries WHERE owner IN {EACH}", gone)
 
     def expire(self) -> list[Slot]:
         """Frees some of the entries whose time to live is over."""

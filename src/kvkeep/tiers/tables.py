@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from kvkeep.arrays import KEY_BYTES, Keys, as_keys
 from kvkeep.tiers.database import Session, json_fields
 from kvkeep.tiers.entry import Entry, Hit, Slot
+from kvkeep.tiers.files import TRAILER_BYTES
 
 # `blocks.id` is the first half of a key. `locate` compares the whole key with the entry's label,
 # which starts with the namespace and the tenant. `earlier` is the lease that an entry had before
@@ -49,6 +50,10 @@ _CONTRADICTIONS = {
     "the totals are not those of the entries": (
         "SELECT substr(label, 1, 16), count(*), sum(size) FROM entries GROUP BY 1 "
         "EXCEPT SELECT * FROM usage"
+    ),
+    "the space in use is not that of the entries": (
+        "SELECT 1 FROM tier WHERE ifnull(json_extract(space, '$'), 0) != "
+        f"(SELECT total(size + {TRAILER_BYTES}) FROM entries)"
     ),
 }
 MOST_VICTIMS = 4096  # a transaction, so that the lock is never held for long
