@@ -6,6 +6,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 
 import psutil
 import pytest
@@ -145,3 +147,9 @@ def test_a_file_in_place_of_the_folder_is_an_error(folder):
 def test_an_exit_handler_that_runs_after_the_stores_own_does_not_hang():
     code = "import atexit, kvkeep; atexit.register(lambda: print(s.flush())); s = kvkeep.Store()"
     assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b"0\n"
+
+
+def test_nothing_is_compiled_against_a_version_of_torch():
+    package = Path(kvkeep.__file__).parent
+    assert not [path for suffix in EXTENSION_SUFFIXES for path in package.rglob(f"*{suffix}")]
+    assert not any("cpp_extension" in path.read_text() for path in package.rglob("*.py"))

@@ -20,6 +20,8 @@ import pytest
 import torch
 
 from kvkeep.cache.job import Lane
+from kvkeep.inspection import snapshot_of
+from kvkeep.metrics.series import Counter
 from kvkeep.tiers import files
 
 
@@ -41,15 +43,6 @@ def served(engine, *prompts):
 
 def entries():
     return set(Path(os.environ["KVKEEP_DIR"]).rglob("*.kv"))
-
-
-def remove_group(index):
-    """Removes the entries of one layer group, in the order of their names."""
-    groups = {path: files.read_entry(path).namespace for path in entries()}
-    lost = sorted(set(groups.values()))[index]
-    assert len(set(groups.values())) > 1
-    for path in (path for path, group in groups.items() if group == lost):
-        path.unlink()
 
 
 def flip_a_bit(path):
@@ -199,3 +192,30 @@ class Scenarios:
         assert not folder.stat().st_mode & 0o077
         for path in filter(Path.is_file, folder.rglob("*")):
             assert not any(form in path.read_bytes() for form in forms)
+
+
+class WholeEngineScenarios(Scenarios):
+    """For an engine that also counts its requests, and whose `start` takes one of its `hybrids`."""
+
+    def test_a_lookup_that_hit_and_then_failed_to_load_counts_as_a_miss(self, start):
+        engine = start()
+        served(engine, PROMPT)
+        for path in entries():
+            flip_a_bit(path)
+        assert served(engine, PROMPT) == [0]
+        engine.close()
+        figures = snapshot_of(Path(os.environ["KVKEEP_DIR"]))
+        assert figures.total(Counter.MISSES) == figures.total(Counter.PREFILLS) == 2
+        assert figures.total(Counter.RESTORED_TOKENS) == 0
+
+    @pytest.mark.parametrize("beside", ["window", "state"])
+    @pytest.mark.parametrize("lost", [0, 1])
+    def test_a_hybrid_misses_without_one_of_its_groups(self, start, beside, lost):
+        engine = start(self.hybrids[beside])
+        served(engine, PROMPT)
+        groups = {path: files.read_entry(path).namespace for path in entries()}
+        names = sorted(set(groups.values()))
+        assert len(names) == 2
+        for path in (path for path, name in groups.items() if name == names[lost]):
+            path.unlink()
+        assert served(engine, PROMPT, PROMPT) == [0, HIT]

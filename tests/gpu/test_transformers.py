@@ -1,22 +1,12 @@
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import kvkeep
+from tests.tiny import tiny_model
 
 
 def test_a_second_question_reuses_the_document_from_disk(device, tmp_path, caplog):
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=512,
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        initializer_range=0.2,  # so that attention, and with it wrong KV, shows in the logits
-        eos_token_id=None,
-    )
-    model = LlamaForCausalLM(config).to(device).eval()
+    shape = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 3}
+    model = tiny_model(**shape, intermediate_size=256, eos_token_id=None).to(device)
     document, first, second = (torch.randint(512, (1, n), device=device) for n in (640, 9, 9))
 
     def ask(question):

@@ -73,3 +73,13 @@ def test_text_is_refused_with_the_remedy():
 def test_a_prompt_past_the_limit_is_refused():
     with pytest.raises(ValueError, match="past the limit"):
         Chain.from_tokens(range(MAX_TOKENS + 1), 16)
+
+
+def test_a_marks_place_within_its_block_counts():
+    first, second = (Chain.from_tokens(range(4), 4, marks=[(at, "image")]) for at in (1, 2))
+    assert first.hashes.tolist() != second.hashes.tolist()
+
+
+def test_chains_of_other_block_sizes_share_no_hash():
+    small, large = (Chain.from_tokens(range(8), size) for size in (4, 8))
+    assert small.hashes[-1].tolist() != large.hashes[-1].tolist()

@@ -13,6 +13,9 @@ def test_layouts_of_equal_size_have_different_signatures():
     layouts = [
         [kv(), kv()],
         [(kv(), kv())],
+        [(kv(), None, kv())],
+        [kv(8, 10), kv(8, 6)],
+        [kv(8, 6), kv(8, 10)],
         [kv(), None, kv()],
         [shared, shared],
         [kv(), kv(dtype=torch.bfloat16)],

@@ -11,6 +11,7 @@ import pytest
 from kvkeep.cache import saving, sources
 from kvkeep.inspection import Inspection, snapshot_of
 from kvkeep.tiers import disk
+from kvkeep.tiers.files import read_entry
 from kvkeep.tiers.folder import Folder
 from tests.engine import BLOCK_BYTES, Engine, entry_files, prompt, stored_bytes
 
@@ -222,3 +223,14 @@ def test_only_a_named_budget_shrinks_the_store(open_store, store, engine, folder
     smaller.flush()
     assert stored_bytes(folder) <= 300_000
     assert Engine(smaller).load(PROMPT) == 16
+
+
+def test_a_ledger_is_never_rebuilt_from_a_damaged_key(open_store, store, engine, folder):
+    """A flipped bit would offer a block under the key of another prompt."""
+    store.close()
+    path = entry_files(folder)[2]
+    flip(path, path.read_bytes().rindex(read_entry(path).key(5)))
+    next(folder.rglob("ledger.db")).unlink()
+    reopened = open_store(memory=0, disk=None)
+    reopened.flush()
+    assert Engine(reopened).lookup(PROMPT) == 16

@@ -3,18 +3,14 @@
 import peft
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
+from transformers import DynamicCache, PreTrainedTokenizerFast
+
+from tests.tiny import tiny_model
 
 VOCABULARY = 256
 _SHARED = {
     "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
     "max_position_embeddings": 4096,
-    "initializer_range": 0.2,  # large enough for the answer to depend on all of the prompt
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": None,
@@ -52,9 +48,7 @@ _OWN = {
 
 
 def tiny(kind="llama", seed=0, **changes):
-    torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **_SHARED | _OWN.get(kind, {}) | changes)
-    return AutoModelForCausalLM.from_config(config).eval()
+    return tiny_model(kind, seed, **_SHARED | _OWN.get(kind, {}) | changes)
 
 
 def lora():

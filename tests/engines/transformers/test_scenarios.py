@@ -1,11 +1,12 @@
 import contextlib
+from typing import ClassVar
 
 import pytest
 import torch
 import transformers
 
 import kvkeep
-from tests.engines.scenarios import HIT, PROMPT, Scenarios, remove_group, served
+from tests.engines.scenarios import WholeEngineScenarios
 from tests.engines.transformers.models import WITH_LOGITS, assert_same, plain, text, tiny
 
 FIRST_TOKEN = WITH_LOGITS | {"max_new_tokens": 1}
@@ -26,19 +27,13 @@ class Engine:
         self.store.close()
 
 
-class TestTransformers(Scenarios):
+class TestTransformers(WholeEngineScenarios):
+    hybrids: ClassVar = {"window": "gemma3_text", "state": "lfm2"}
+
     @pytest.fixture
     def start(self):
         with contextlib.ExitStack() as stack:
             yield lambda kind="llama": stack.enter_context(contextlib.closing(Engine(kind)))
-
-    @pytest.mark.parametrize("kind", ["gemma3_text", "lfm2"])
-    @pytest.mark.parametrize("group", [0, 1])
-    def test_a_hybrid_misses_without_one_of_its_groups(self, start, kind, group):
-        engine = start(kind)
-        served(engine, PROMPT)
-        remove_group(group)
-        assert served(engine, PROMPT, PROMPT) == [0, HIT]
 
 
 def test_the_same_placeholders_with_another_image_never_hit(store):

@@ -10,6 +10,14 @@ import types
 import peft
 import pytest
 import torch
+import transformers
+from accelerate.hooks import (
+    AlignDevicesHook,
+    ModelHook,
+    add_hook_to_module,
+    remove_hook_from_module,
+)
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 from transformers import (
     AttentionInterface,
     AutoModelForCausalLM,
@@ -21,6 +29,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import kvkeep
+from kvkeep.engines.transformers.identity import Identity
 from tests.engines.transformers.models import WITH_LOGITS, assert_same, lora, plain, text, tiny
 
 PROMPT = text(70)
@@ -201,6 +210,19 @@ def test_a_change_outside_the_model_is_a_miss(name, store, monkeypatch):
     assert cached(model, handle) == 64
 
 
+def test_what_users_change_is_named_in_the_key():
+    """So that `explain` can point to it. The version and the device are in no other part."""
+    model = peft.get_peft_model(tiny(), lora()).get_base_model().eval()
+    named = {
+        "engine": f"transformers {transformers.__version__}",
+        "device": "cpu",
+        "attention": "sdpa",
+        "adapter": "default",
+        "training": False,
+    }
+    assert named.items() <= Identity(model).read().config.items()
+
+
 def test_a_models_own_code_is_known_by_its_content(store):
     """As with `trust_remote_code` and a local folder, whose files may be edited."""
     source = inspect.getsource(modeling_llama).replace("from ...", "from transformers.")
@@ -335,7 +357,19 @@ def training(model):
     model.eval()
 
 
+@contextlib.contextmanager
+def accelerated(model, *hooks):
+    for hook in hooks:
+        add_hook_to_module(keys(model), hook, append=True)
+    yield
+    remove_hook_from_module(keys(model))
+    del keys(model).forward
+
+
 STATES = {
+    "forward method": lambda m: accelerated(m, AlignDevicesHook("cpu"), ModelHook()),
+    "BaseTorchDispatchMode": lambda _: BaseTorchDispatchMode(),
+    "BaseTorchFunctionMode": lambda _: torch.overrides.BaseTorchFunctionMode(),
     "hook on model.layers.0": lambda m: keys(m).register_forward_hook(lambda _, __, out: -out),
     "hook on every module": lambda _: torch.nn.modules.module.register_module_forward_pre_hook(
         lambda *_: None
@@ -354,6 +388,14 @@ def test_a_model_that_no_key_describes_is_cached_again_afterwards(reason, store)
         model.generate(PROMPT, max_new_tokens=20)
     assert reason in handle.last.reason
     assert cached(model, handle) == 64
+
+
+def test_what_only_chooses_devices_keeps_the_hits(store):
+    model = tiny()
+    handle = kvkeep.attach(model, store)
+    assert cached(model, handle) == 0
+    with accelerated(model, AlignDevicesHook("cpu")), torch.device("cpu"):
+        assert cached(model, handle) == 64
 
 
 def t5():

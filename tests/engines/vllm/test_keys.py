@@ -11,7 +11,7 @@ TOKENS = list(range(70))
 CAT, DOG = torch.zeros(3, 4, dtype=torch.bfloat16), torch.ones(3, 4, dtype=torch.bfloat16)
 
 
-def keys(tokens=TOKENS, lookahead=0, adapter=None, **fields):
+def keys(tokens=TOKENS, lookahead=0, adapter=None, adapter_settings=None, **fields):
     request = {
         "all_token_ids": tokens,
         "num_tokens": len(tokens),
@@ -20,7 +20,8 @@ def keys(tokens=TOKENS, lookahead=0, adapter=None, **fields):
         **dict.fromkeys(["cache_salt", "lora_request", "prompt_embeds", "prompt_is_token_ids"]),
         "pooling_params": None,
     }
-    return RequestKeys(SimpleNamespace(**request | fields), Hashing(16, lookahead), adapter)
+    hashing = Hashing(16, lookahead, adapter_settings)
+    return RequestKeys(SimpleNamespace(**request | fields), hashing, adapter)
 
 
 def shared(one, other):
@@ -30,21 +31,21 @@ def shared(one, other):
     return 16 * leading((first[:count] == second[:count]).all(axis=1))
 
 
-def image(pixels, offset=40, is_embed=None, **options):
-    """Always under one identifier, as when a client reuses a name."""
+def image(pixels, offset=40, length=10, is_embed=None, kind="image", name="photo", **options):
+    """Under one identifier, as when a client reuses a name."""
     data = None if pixels is None else SimpleNamespace(get_data=lambda: {"pixel_values": pixels})
-    place = SimpleNamespace(offset=offset, length=10, is_embed=is_embed)
-    feature = SimpleNamespace(modality="image", identifier="photo", data=data, mm_position=place)
+    place = SimpleNamespace(offset=offset, length=length, is_embed=is_embed)
+    feature = SimpleNamespace(modality=kind, identifier=name, data=data, mm_position=place)
     return keys(mm_features=[feature], **options)
 
 
-def lora(name, content):
+def lora(name, content, fused=False, **options):
     digest = Future()
     digest.set_result(content)
     request = SimpleNamespace(
-        lora_int_id=1, lora_name=name, path=name, load_inplace=False, is_3d_lora_weight=False
+        lora_int_id=1, lora_name=name, path=name, load_inplace=False, is_3d_lora_weight=fused
     )
-    return keys(lora_request=request, adapter=digest)
+    return keys(lora_request=request, adapter=digest, **options)
 
 
 def test_salts_part_requests_from_the_first_token():
@@ -55,10 +56,12 @@ def test_salts_part_requests_from_the_first_token():
 
 def test_an_image_counts_from_its_block_on():
     assert shared(image(CAT), image(CAT)) == 64
-    assert shared(image(CAT), image(DOG)) == 32
-    assert shared(image(CAT), image(CAT, offset=41)) == 32
-    assert shared(image(CAT), image(CAT, is_embed=torch.arange(10) > 0)) == 32
-    assert shared(image(CAT), keys()) == 32
+    others = [
+        *map(image, (DOG, CAT.view(4, 3), CAT.view(torch.float16))),
+        *(image(CAT, offset=41), image(CAT, length=9), image(CAT, is_embed=torch.arange(10) > 0)),
+        *(image(CAT, kind="video"), image(CAT, name="another"), keys()),
+    ]
+    assert [shared(image(CAT), other) for other in others] == [32] * len(others)
 
 
 def test_an_image_whose_pixels_were_not_sent_is_not_cached():
@@ -69,6 +72,11 @@ def test_adapters_count_by_content():
     assert shared(lora("one", "x"), lora("other", "x")) == 64
     assert shared(lora("one", "x"), lora("one", "y")) == 0
     assert shared(lora("one", "x"), keys()) == 0
+
+
+def test_how_an_adapter_is_applied_counts():
+    assert shared(lora("a", "content"), lora("a", "content", fused=True)) == 0
+    assert shared(lora("a", "content"), lora("a", "content", adapter_settings="float32")) == 0
 
 
 def test_an_adapter_of_unknown_content_is_not_cached():

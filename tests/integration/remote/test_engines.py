@@ -5,23 +5,18 @@ import random
 
 import pytest
 import torch
-import transformers
 
 import kvkeep
 from benchmarks.servers import Process, wait_for
 from tests.tiers.remote.machines import link_of
+from tests.tiny import tiny_model
 
 TOKENS, WHOLE_BLOCKS = 300, 288
 
 
 @pytest.fixture(scope="module")
 def plain():
-    torch.manual_seed(0)
-    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=256, num_hidden_layers=2, initializer_range=0.2, **shape
-    )
-    return transformers.LlamaForCausalLM(config).eval()
+    return tiny_model(hidden_size=64, num_attention_heads=2)
 
 
 def answer(model, seed):

@@ -12,10 +12,8 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-import torch
-import transformers
-
 from benchmarks import envs
+from tests.tiny import tiny_model
 
 VOCABULARY, PAGE = 512, 16
 RESTORABLE = 30 * PAGE
@@ -26,20 +24,8 @@ _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def save_model(folder, seed, architecture="llama", **settings):
-    torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(
-        architecture,
-        vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=16,
-        initializer_range=0.2,  # so that the output depends on every token of the prompt
-        **settings,
-    )
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    shape = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+    tiny_model(architecture, seed, **shape, **settings).save_pretrained(folder)
     return folder
 
 

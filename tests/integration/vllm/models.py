@@ -8,14 +8,14 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from tests.tiny import tiny_model
+
 VOCABULARY = 1024
 _SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
     "intermediate_size": 256,
     "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
     "head_dim": 64,
     "max_position_embeddings": 4096,
     "initializer_range": 0.1,
@@ -28,19 +28,18 @@ def prompt(seed, tokens=600):
 
 
 def llama(folder, seed=0):
-    return _save(transformers.LlamaConfig(**_SHAPE), folder, seed)
+    return _save("llama", folder, seed)
 
 
 def windowed(folder):
     kinds = ["sliding_attention", "full_attention"] * 2
-    return _save(
-        transformers.Gemma3TextConfig(**_SHAPE, sliding_window=128, layer_types=kinds), folder
-    )
+    return _save("gemma3_text", folder, sliding_window=128, layer_types=kinds)
 
 
 def recurrent(folder):
-    config = transformers.Qwen3NextConfig(
-        **_SHAPE,
+    return _save(
+        "qwen3_next",
+        folder,
         linear_num_key_heads=2,
         linear_num_value_heads=2,
         num_experts=4,
@@ -48,7 +47,6 @@ def recurrent(folder):
         moe_intermediate_size=128,
         shared_expert_intermediate_size=128,
     )
-    return _save(config, folder)
 
 
 def sighted(folder):
@@ -74,9 +72,8 @@ def sighted(folder):
 
 def eagle(folder, seed=0):
     """An EAGLE draft for `llama`."""
-    config = transformers.LlamaConfig(**_SHAPE | {"num_hidden_layers": 1})
-    torch.manual_seed(seed)
-    layer = transformers.LlamaModel(config).layers.state_dict(prefix="layers.")
+    draft = tiny_model("llama", seed, **_SHAPE | {"num_hidden_layers": 1})
+    config, layer = draft.config, draft.model.layers.state_dict(prefix="layers.")
     del layer["layers.0.input_layernorm.weight"]
     config.architectures = ["LlamaForCausalLM"]
     config.save_pretrained(folder)
@@ -107,7 +104,6 @@ def spoil(path):
     path.write_bytes(data)
 
 
-def _save(config, folder, seed=0):
-    torch.manual_seed(seed)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+def _save(kind, folder, seed=0, **changes):
+    tiny_model(kind, seed, **_SHAPE | changes).save_pretrained(folder)
     return folder

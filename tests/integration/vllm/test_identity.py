@@ -16,6 +16,7 @@ from vllm.config import MultiModalConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.v1.request import Request
 
+from kvkeep import Model
 from kvkeep.engines.vllm import identity
 from kvkeep.engines.vllm.incidental import INCIDENTAL
 from kvkeep.identity.digest import digest
@@ -106,6 +107,16 @@ def test_what_vllm_resolves_outside_its_settings_is_in_the_key(llama, monkeypatc
         before = key_of(config)
         change()
         assert key_of(config) != before, number
+
+
+def test_the_name_the_weights_the_shard_and_the_settings_make_the_model(config, monkeypatch):
+    for number, group in enumerate(("tp", "pp", "pcp"), 1):
+        place = SimpleNamespace(rank_in_group=number, world_size=number + 3)
+        monkeypatch.setattr(identity, f"get_{group}_group", lambda place=place: place)
+    others = {"pp_rank": 2, "pp_size": 5, "cp_rank": 3, "cp_size": 6}
+    assert identity.model_of(config, "weights") == Model(
+        config.model_config.model, "weights", 1, 4, **others, config=identity.settings_of(config)
+    )
 
 
 def test_weights_that_a_model_takes_from_other_files_are_in_the_key(config, tmp_path):

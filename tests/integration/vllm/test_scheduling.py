@@ -6,6 +6,7 @@ import shutil
 import threading
 import time
 from contextlib import ExitStack
+from typing import ClassVar
 
 import pytest
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -88,14 +89,8 @@ def entries(folder):
     return sorted(folder.rglob("*.kv"))
 
 
-class TestVllm(scenarios.Scenarios):
-    @pytest.mark.parametrize("layers", [(WINDOW, FULL), (STATE, FULL)])
-    @pytest.mark.parametrize("group", [0, 1])
-    def test_a_hybrid_misses_without_one_of_its_groups(self, start, layers, group):
-        engine = start(layers)
-        scenarios.served(engine, PROMPT)
-        scenarios.remove_group(group)
-        assert scenarios.served(engine, PROMPT, PROMPT) == [0, HIT]
+class TestVllm(scenarios.WholeEngineScenarios):
+    hybrids: ClassVar = {"window": (WINDOW, FULL), "state": (STATE, FULL)}
 
 
 @pytest.mark.parametrize("layout", [layout.name for layout in KVCacheLayout])

@@ -23,6 +23,7 @@ def launch_weights(memos: Path) -> str | None:
     formats = {model.load_format, spec.speculative_draft_load_format or model.load_format}
     if not formats <= _FROM_FILES or model.weight_cache_mode != "off":
         return None
+    adapters = get_lora().lora_paths or ()
     checkpoints = [
         (model.model_path, model.revision),
         (spec.speculative_draft_model_path, spec.speculative_draft_model_revision),
@@ -30,7 +31,7 @@ def launch_weights(memos: Path) -> str | None:
         (get_exec().moe.kt_weight_path, None),
         (spec.uno_lora_path, None),
         # Page keys hide which adapter a request used, so all of them count for every page.
-        *((adapter.lora_path, None) for adapter in get_lora().lora_paths or ()),
+        *((adapter.lora_path, None) for adapter in adapters),
     ]
     files = [
         model.quantization_param_path,
@@ -41,7 +42,8 @@ def launch_weights(memos: Path) -> str | None:
         _checkpoint(name, revision, model.download_dir, memos) if name else ""
         for name, revision in checkpoints
     ] + [_file(name) if name else "" for name in files]
-    return None if None in digests else digest("sglang", digests).hex()
+    owners = [(adapter.lora_name, adapter.lora_path) for adapter in adapters]  # as in page keys
+    return None if None in digests else digest("sglang", digests, owners).hex()
 
 
 # Both are cached, because a later attach still serves what was loaded at the launch.

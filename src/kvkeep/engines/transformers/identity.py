@@ -7,13 +7,16 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvkeep.engines.transformers.code import code_of
 from kvkeep.engines.transformers.reuse import UncacheableError
-from kvkeep.engines.transformers.values import SCALARS, Values, readable, settings_of
+from kvkeep.engines.transformers.values import SCALARS, Values, name_in_code, readable, settings_of
 from kvkeep.identity.digest import digest
 from kvkeep.identity.live_weights import LiveWeights
 from kvkeep.identity.model import Model
@@ -30,6 +33,7 @@ class Identity:
     def read(self, *, thorough: bool = False) -> Model:
         """See `LiveWeights.digest` for `thorough`."""
         _check_hooks("every module", vars(nn.modules.module), "_global")
+        _check_modes()
         tensors: dict[str, torch.Tensor] = {}
         configs: dict[int, PreTrainedConfig] = {}
         named = dict(self._model.named_modules())
@@ -80,8 +84,7 @@ def _describe(
     """A module's class and settings, such as an adapter's scaling. Collects what else it holds."""
     own = vars(module)
     _check_hooks(name or "the model", own)
-    # Accelerate replaces `forward` only to move tensors between devices.
-    if "forward" in own and type(own.get("_hf_hook")).__module__ != "accelerate.hooks":
+    if "forward" in own and not _only_moves_tensors(module):
         raise UncacheableError(f"the forward method of {name or 'the model'} was replaced")
     # It counts its calls, so even a probe would change what the draft computes.
     if type(module).__name__ == "_MapInputEmbedding":
@@ -101,6 +104,16 @@ def _describe(
     return name, type(module).__qualname__, settings
 
 
+def _only_moves_tensors(module: nn.Module) -> bool:
+    """Whether Accelerate's hook for devices is all that has replaced the module's `forward`."""
+    own = vars(module)
+    return (
+        name_in_code(type(own.get("_hf_hook"))) == "accelerate.hooks.AlignDevicesHook"
+        and name_in_code(getattr(own["forward"], "func", None)).startswith("accelerate.hooks.")
+        and getattr(own["_old_forward"], "__func__", None) is type(module).forward
+    )
+
+
 def _drops_out(module: nn.Module) -> bool:
     """Whether training mode makes this module random. Fresh models and adapters are in it."""
     rates = (
@@ -116,6 +129,14 @@ def _check_hooks(owner: str, holder: Mapping[str, Any], prefix: str = "") -> Non
         for hook in list(hooks.values()):
             if not (getattr(hook, "__module__", None) or "").startswith(_OBSERVERS):
                 raise UncacheableError(f"a forward hook on {owner} may change its output")
+
+
+def _check_modes() -> None:
+    """A mode can replace any of torch's operations. The one for the default device does not."""
+    stacks: tuple[Any, ...] = (_get_current_function_mode_stack, _get_current_dispatch_mode_stack)
+    for mode in (mode for stack in stacks for mode in stack()):
+        if not isinstance(mode, DeviceContext):
+            raise UncacheableError(f"the mode {type(mode).__name__} may change what torch computes")
 
 
 def _float32_precision(devices: list[str]) -> str:

@@ -185,6 +185,31 @@ def test_every_request_to_the_scheduler_is_known_to_change_the_weights_or_not():
     assert changing == {type(update).__name__ for update in UPDATES[:-1]}
 
 
+def test_each_weight_version_of_a_run_has_its_own_pages(files):
+    storage = relaunch(files, {"weight_version": "2"})
+    assert store_a_page(storage)
+    get_context().override("test", weight_version="3")
+    assert not storage.exists(KEY)
+
+
+def test_adapters_that_trade_names_miss(files):
+    def serving(*names):
+        paths = (str(files / folder) for folder in ("adapter", "draft"))
+        adapters = [LoRARef(lora_name=n, lora_path=p) for n, p in zip(names, paths, strict=True)]
+        return relaunch(files, {"lora_paths": adapters})
+
+    assert store_a_page(serving("a", "b"))
+    assert serving("a", "b").exists(KEY)
+    assert not serving("b", "a").exists(KEY)
+
+
+def test_another_setting_of_decode_context_parallelism_misses(files):
+    shard = {"is_mla_model": True, "dcp_size": 2, "logical_page_size": 8, "pp_size": 1}
+    shard |= {"attn_cp_size": 1}
+    assert store_a_page(relaunch(files, **shard))
+    assert not relaunch(files, **shard, tp_rank=1, dcp_rank=1).exists(KEY)
+
+
 def test_the_two_kinds_of_fp8_miss_though_both_pools_hold_bytes(files):
     def with_kv(flag, dtype):
         return relaunch(files, {"kv_cache_dtype": flag}, {"dtype": dtype})
