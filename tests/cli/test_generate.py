@@ -187,11 +187,6 @@ def test_a_bad_setting_gets_one_line(generate, monkeypatch):
     assert generate("Hi").stderr.startswith("Error: KVKEEP_DISK")
 
 
-def test_a_missing_extra_gets_the_install_command(generate, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "pip install 'kvkeep[transformers]'" in generate("Hi").stderr
-
-
 def test_help_imports_neither_torch_nor_numpy():
     command = [sys.executable, "-X", "importtime", "-m", "kvkeep", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -6,6 +6,7 @@ from importlib import import_module
 import click
 
 import kvkeep
+from kvkeep.extras import MissingExtraError
 
 # Each is the function of that name in the module of that name. A command's module is imported for
 # `kvkeep --help` too, so it leaves NumPy, torch and the engines until the command runs.
@@ -34,6 +35,12 @@ class _Commands(click.Group):
             return None
         command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
         return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except MissingExtraError as error:
+            raise click.ClickException(str(error)) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

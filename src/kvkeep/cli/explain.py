@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import click
@@ -20,6 +19,7 @@ from kvkeep.cli.common import (
 )
 from kvkeep.cli.display import identity_label, indented, line, nothing_stored, show, table
 from kvkeep.cli.prompt import prompt_file_option, read_prompt
+from kvkeep.extras import needing
 from kvkeep.metrics.events import Miss, Prefill, Reason
 from kvkeep.metrics.recorder import RECENT_REQUESTS
 
@@ -151,11 +151,8 @@ def _parse_ids(text: str) -> list[int]:
 
 
 def _tokenize(model: str, prompt: str, raw: bool) -> list[int]:
-    if not find_spec("transformers"):
-        raise click.ClickException("Transformers is missing: install it, or give --token-ids")
-
-    from transformers import AutoTokenizer  # noqa: PLC0415 - imports torch
-
+    with needing("kvkeep[transformers]"):
+        from transformers import AutoTokenizer  # noqa: PLC0415 - imports torch
     from kvkeep.engines.transformers import chat  # noqa: PLC0415
 
     with one_line_errors(f"load the tokenizer of {model!r} (--token-ids needs none)"):

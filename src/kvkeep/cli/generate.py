@@ -2,7 +2,6 @@
 
 import json
 from contextlib import nullcontext
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import click
@@ -49,14 +48,13 @@ def generate(
     if draft_model is not None and prompt_lookup:
         raise click.ClickException("give --draft-model or --prompt-lookup, not both")
     prompt = read_prompt(prompt_file, text)
-    if not find_spec("transformers"):
-        raise click.ClickException("Transformers is missing: pip install 'kvkeep[transformers]'")
+
+    from kvkeep.engines.transformers import chat  # noqa: PLC0415 - imports torch
+
     try:
         store = None if no_cache else kvkeep.Store()
     except ValueError as error:
         raise click.ClickException(str(error)) from None
-
-    from kvkeep.engines.transformers import chat  # noqa: PLC0415 - imports torch
 
     with store or nullcontext():
         try:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -32,10 +31,6 @@ def request_of(text: str, role: str, question: str) -> dict[str, Any]:
 
 class Prefixes:
     def __init__(self, model: str, role: str) -> None:
-        if not find_spec("transformers"):
-            raise click.ClickException(
-                "Transformers is missing: pip install 'kvkeep[transformers]'"
-            )
         from kvkeep.simulator.served_model import ServedModel  # noqa: PLC0415 - imports torch
 
         with one_line_errors(f"load the model {model!r}"):

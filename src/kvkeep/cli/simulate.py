@@ -1,6 +1,5 @@
 """`kvkeep simulate`."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
@@ -64,8 +63,6 @@ def simulate(
         raise click.UsageError("a sweep tries every policy: give --capacity-tokens with --policy")
     tokenize: Any = _needs_model
     if model is not None:
-        if not find_spec("transformers"):
-            raise click.ClickException("--model needs: pip install 'kvkeep[transformers]'")
         from kvkeep.simulator.served_model import ServedModel  # noqa: PLC0415 - imports torch
 
         with one_line_errors(f"load the model {model!r}"):

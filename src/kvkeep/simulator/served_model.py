@@ -5,8 +5,11 @@ import zlib
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
-from transformers import AutoConfig, AutoTokenizer
+from kvkeep.extras import needing
+
+with needing("kvkeep[transformers]"):
+    from jinja2 import TemplateError
+    from transformers import AutoConfig, AutoTokenizer
 
 _STATELESS = ("linear_attention", "mamba", "conv", "mlp", "moe")  # layers with no KV a token
 _NUMBER_BYTES = 2

@@ -1,6 +1,9 @@
 """The tests that every tier must pass, for pytest. docs/extending.md shows their use."""
 
-import pytest
+from kvkeep.extras import needing
+
+with needing("kvkeep[testing]"):
+    import pytest
 
 pytest.register_assert_rewrite(*(f"{__name__}.{m}" for m in ("contract", "engine", "remotes")))
 

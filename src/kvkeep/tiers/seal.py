@@ -1,11 +1,11 @@
 """What vouches for an entry's bytes outside memory: a checksum for each block, or encryption."""
 
 from collections.abc import Callable
-from importlib import import_module
 
 import numpy as np
 
 from kvkeep.arrays import Bytes, Mask
+from kvkeep.extras import needing
 from kvkeep.tiers import codec, files
 from kvkeep.tiers.entry import PAGE, Entry
 
@@ -58,8 +58,6 @@ class Seal:
 def seal_for(key: str | None) -> Seal:
     if key is None:
         return Seal()
-    try:
-        seal: Seal = import_module("kvkeep.tiers.encryption").Encryption(key)
-    except ModuleNotFoundError as error:
-        raise ValueError(f"key: needs {error.name}: pip install 'kvkeep[encryption]'") from None
-    return seal
+    with needing("kvkeep[encryption]"):
+        from kvkeep.tiers.encryption import Encryption  # noqa: PLC0415 - optional
+    return Encryption(key)

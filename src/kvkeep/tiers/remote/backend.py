@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 from typing import NamedTuple
 
 from kvkeep.arrays import Bytes
+from kvkeep.extras import needing
 from kvkeep.tiers.remote.address import Address
 
 
@@ -85,11 +86,7 @@ def backend_for(address: Address, timeout: float) -> Backend:
     package = point.dist and point.dist.name
     if rivals := [other.dist.name for other in others if other.dist]:
         raise ValueError(f"{package} and {rivals[0]} both add {point.name}://: uninstall one")
-    try:
+    extras = f"[{','.join(point.extras)}]" if point.extras else ""
+    with needing(f"{package}{extras}"):
         backend: Backend = point.load()(address, timeout)
-    except ModuleNotFoundError as error:
-        extras = f"[{','.join(point.extras)}]" if point.extras else ""
-        raise ValueError(
-            f"{point.name}:// needs {error.name}: pip install '{package}{extras}'"
-        ) from None
     return backend
