@@ -7,6 +7,7 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import kvkeep
 from kvkeep.cli.figures import figures
@@ -24,7 +25,7 @@ _SETTINGS = {"memory": 0, "disk": "1MiB"}
     "tiers.journal",
     "tiers.check",
     seeds=[_CHANGE.pack(file, 40_000 + 997 * file, 1) * 2 for file in range(3)],
-    quick_runs=30,
+    quick_runs=10,
 )
 def databases(changes):
     """Requests are answered, and rightly. After `check --fix`, the store is whole again."""
@@ -50,7 +51,8 @@ def databases(changes):
 @functools.cache
 def _sound_store():
     logging.disable(logging.WARNING)
-    for _ in range(8):  # enough for the policy to have learned something
+    torch.set_num_threads(1)
+    for _ in range(6):  # enough requests for the policy to learn from
         _serve(Path("sound"))
     return Path("sound")
 

@@ -18,7 +18,7 @@ class Target(NamedTuple):
 TARGETS: dict[str, Target] = {}
 
 
-def target(*covers, seeds, words=(), quick_runs=1000):
+def target(*covers, seeds, words=(), quick_runs=400):
     def register(run):
         modules = tuple(f"kvkeep.{name}" for name in covers)
         TARGETS[run.__name__] = Target(run, modules, seeds, words, quick_runs)

@@ -151,6 +151,9 @@ def repin(db: Session, blocks: list[int]) -> None:
 
 def contradiction(db: Session) -> str | None:
     """SQLite has no checksums, so a changed byte shows only where rows disagree."""
+    made = db.run("SELECT json_group_array(sql) FROM sqlite_master WHERE name != 'oldest'")
+    if any(sql and sql not in _SCHEMA for sql in made):
+        return "a table is not as it was made"
     for what, rows in _CONTRADICTIONS.items():
         if db.run(f"SELECT json(EXISTS ({rows}))"):
             return what
