@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import kvkeep
-from kvkeep.settings import Settings
+from kvkeep.settings import Settings, refuse_slips
 
 
 @pytest.fixture
@@ -100,6 +100,12 @@ def test_a_misspelt_variable_suggests_the_right_one(monkeypatch, typed, meant):
 def test_a_misspelt_argument_suggests_the_right_one():
     with pytest.raises(ValueError, match="memroy is not a setting: did you mean memory"):
         kvkeep.Store(memroy="1GiB")
+
+
+def test_among_another_programs_settings_only_a_slip_is_refused():
+    refuse_slips(["backend_name", "hicache_storage_pass_prefix_keys", "max_size", "disk"])
+    with pytest.raises(ValueError, match="did you mean remote"):
+        refuse_slips(["remtoe"])
 
 
 def test_what_kubernetes_sets_for_a_service_is_passed_over(monkeypatch, caplog):

@@ -55,20 +55,10 @@ class Inspection:
         return self._settings.remote is not None
 
     def snapshot(self) -> Snapshot:
-        known, usage = self._runtime.journal.models(), []
-        tiers = [tier for tier in (self._runtime.memory, self._runtime.disk) if tier]
-        for tier in tiers:
-            for namespace, entries, size in tier.usage():
-                name, description = known.get(namespace, (UNNAMED, {"identity": {}}))
-                name = name.encode(errors="backslashreplace").decode()  # as counters spell it
-                usage.append(Usage(name, description["identity"], tier.name, entries, size))
-        budgets = {tier.name: tier.budget for tier in tiers}
-        limit = None
-        if (left := self._runtime.disk.allowance()) and left.limit:
-            limit = WriteLimit(left.limit, round(left.limit - left.spent), left.binding)
-        self._runtime.pacer.refresh()
-        bypassed = {k.name: self._runtime.pacer.bypassed(k.name) for k in known.values()}
-        return Snapshot(self._runtime.journal.counters(), tuple(usage), budgets, limit, bypassed)
+        with suppress(DamagedDatabaseError):
+            return self._snapshot()
+        self._runtime.settle()  # the ledger is being rebuilt
+        return self._snapshot()
 
     def models(self) -> list[str]:
         """Every model that has opened the store, whether or not it holds anything now."""
@@ -152,6 +142,22 @@ class Inspection:
 
     def __exit__(self, *_: object) -> None:
         self._runtime.close()
+
+    def _snapshot(self) -> Snapshot:
+        known, usage = self._runtime.journal.models(), []
+        tiers = [tier for tier in (self._runtime.memory, self._runtime.disk) if tier]
+        for tier in tiers:
+            for namespace, entries, size in tier.usage():
+                name, description = known.get(namespace, (UNNAMED, {"identity": {}}))
+                name = name.encode(errors="backslashreplace").decode()  # as counters spell it
+                usage.append(Usage(name, description["identity"], tier.name, entries, size))
+        budgets = {tier.name: tier.budget for tier in tiers}
+        limit = None
+        if (left := self._runtime.disk.allowance()) and left.limit:
+            limit = WriteLimit(left.limit, round(left.limit - left.spent), left.binding)
+        self._runtime.pacer.refresh()
+        bypassed = {k.name: self._runtime.pacer.bypassed(k.name) for k in known.values()}
+        return Snapshot(self._runtime.journal.counters(), tuple(usage), budgets, limit, bypassed)
 
     def _stored(self, model: str, own: Namespaces, chain: Chain) -> list[Mask]:
         """For each group, which blocks some tier holds."""

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,13 @@ class Settings:
             except ValueError as error:
                 raise ValueError(f"{source}: {error}") from None
         return cls(**values)
+
+
+def refuse_slips(names: Iterable[str]) -> None:
+    """For a table that kvkeep's settings share with another program's."""
+    for name in names:
+        if _slipped(name, _PARSERS):
+            _check_name(name, name)
 
 
 def format_size(size: int) -> str:
@@ -121,8 +128,11 @@ def _meant(typed: str, names: Collection[str]) -> str | None:
     """For a slip such as memroy, and for a guess such as mem, directory or max_disk_size."""
     words = [word for word in re.split(r"[\W_]", typed.lower()) if len(word) > 2]
     guessed = (n for word in words for n in names if n.startswith(word) or word.startswith(n))
-    slipped = difflib.get_close_matches(typed, names, cutoff=0.65)
-    return next(iter([*slipped, *guessed]), None)
+    return _slipped(typed, names) or next(guessed, None)
+
+
+def _slipped(typed: str, names: Collection[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(typed.lower(), names, cutoff=0.65)), None)
 
 
 def _folder(value: object) -> Path:

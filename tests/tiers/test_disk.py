@@ -10,7 +10,7 @@ import pytest
 
 from kvkeep.cache import saving, sources
 from kvkeep.inspection import Inspection, snapshot_of
-from kvkeep.tiers import disk
+from kvkeep.tiers import adoption
 from kvkeep.tiers.files import read_entry
 from kvkeep.tiers.folder import Folder
 from tests.engine import BLOCK_BYTES, Engine, entry_files, prompt, stored_bytes
@@ -114,7 +114,7 @@ def test_rows_lost_in_a_power_cut_come_back_a_little_with_each_save(
     for shard in (0, 80, 160):
         Folder(folder).draft(shard << 8).touch()
 
-    monkeypatch.setattr(disk, "_SWEPT_AT_ONCE", 1)
+    monkeypatch.setattr(adoption, "_SWEPT_AT_ONCE", 1)
     reopened = open_store(memory=0, disk=DISK)
     reopened.flush()
     assert len(list(folder.rglob("*.tmp"))) == 2

@@ -1,8 +1,7 @@
 """The disk tier: files that are never changed in place, and a ledger that they can rebuild."""
 
 import errno
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
 from kvkeep.policy.wear import Allowance
-from kvkeep.tiers import files
+from kvkeep.tiers import adoption, files
 from kvkeep.tiers.compression import Compression
 from kvkeep.tiers.database import DamagedDatabaseError
 from kvkeep.tiers.entry import Entry, Selection, Slot
@@ -25,10 +24,8 @@ from kvkeep.tiers.pins import Pins
 from kvkeep.tiers.seal import Seal, Sealed
 from kvkeep.tiers.tables import schema
 from kvkeep.tiers.tier import Tier
-from kvkeep.tiers.use import Use, new_stamp
+from kvkeep.tiers.use import Use
 
-_ADOPTED_AT_ONCE = 1024
-_SWEPT_AT_ONCE = 1024  # files, in whole shards
 _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -177,7 +174,7 @@ class DiskTier(Tier):
         if from_scratch:
             self._ledger.start_afresh()
         if self._index:
-            self._adopt_files(self._index)
+            adoption.adopt_all(self._index, self.folder)
 
     def _report_unreadable(self, slot: Slot, rows: list[int], cause: object) -> None:
         if self.surviving([slot.id], settled=True):  # or else it was merely evicted
@@ -230,7 +227,7 @@ class DiskTier(Tier):
             index.reclaim()
             index.reclaim_ownerless()
             if not index.complete:
-                self._adopt_files(index)
+                adoption.adopt_all(index, self.folder)
             self._sweep(index)
             while index.trim(lambda quota: quota.exceeded):
                 self._recycle()
@@ -242,36 +239,4 @@ class DiskTier(Tier):
         """Looks through a few shards now and a few with each save, so that no caller waits long."""
         self._sweeping = True  # if this fails
         with self._tolerating():
-            found: list[tuple[int, str]] = []
-            for step in (unswept := index.unswept)[:SHARDS]:
-                found += self.folder.scan([step % SHARDS])
-                if len(found) >= _SWEPT_AT_ONCE:
-                    break
-            if unswept:
-                index.adopt(list(self._unlisted(index, found)), new_stamp(), Quota.charge)
-                index.note_swept(step + 1)
-            self._sweeping = bool(index.unswept)
-
-    def _adopt_files(self, index: Index) -> None:
-        found, total = self._unlisted(index, self.folder.scan()), 0
-        stamp = new_stamp()  # one for all, so that tails still go first
-        while batch := list(itertools.islice(found, _ADOPTED_AT_ONCE)):
-            index.adopt(batch, stamp, Quota.charge)
-            total += sum(file_size(slot.size) for slot in batch)
-        index.raise_default_budget(total)  # any that was named went with the ledger
-        index.note_complete()
-
-    def _unlisted(self, index: Index, scanned: Iterable[tuple[int, str]]) -> Iterator[Slot]:
-        found = iter(scanned)
-        while names := dict(itertools.islice(found, _ADOPTED_AT_ONCE)):
-            for id_ in names.keys() - index.surviving(list(names)):
-                path = Path(names[id_])
-                try:
-                    if path != self.folder.file(id_):
-                        raise ValueError("the write was cut off")
-                    size = path.stat().st_size - files.TRAILER_BYTES
-                    yield Slot(id_, 0, files.read_entry(path)).resized(size)
-                except (OSError, files.ForeignFileError):
-                    continue
-                except ValueError:
-                    path.unlink(missing_ok=True)
+            self._sweeping = adoption.sweep_some(index, self.folder)

@@ -7,7 +7,7 @@ from sglang.srt import runtime_context as context
 from sglang.srt.environ import envs
 
 from kvkeep import machine
-from kvkeep.settings import Settings
+from kvkeep.settings import Settings, refuse_slips
 from kvkeep.store import Store
 
 # SGLang's host pool is the large memory tier. This one only has to let writes run ahead of the
@@ -17,6 +17,7 @@ _LARGEST_DEFAULT_MEMORY, _DEFAULT_MEMORY_SHARE = 1 << 30, 0.1
 
 def open_store(extra: Mapping[str, Any]) -> Store:
     """kvkeep's keys in the extra config come first, then the `file` back end's settings."""
+    refuse_slips(extra)
     folder = (
         extra.get("dir")
         or envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get()
