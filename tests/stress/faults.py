@@ -68,15 +68,14 @@ class Faults:
         self.done["stops"] += 1
 
     def _damage_entries(self):
-        while not (paths := self._files(lambda name: name.endswith((".kv", ".tmp")))):
-            yield
+        paths = yield from self._some_files(entries=True)
         for path in self._random.sample(paths, min(len(paths), 12)):
             self._damage(path, self._random.choice(paths))
             self.done["entries damaged or deleted"] += 1
 
     def _damage_database(self):
-        while not (paths := self._files(lambda name: not name.endswith((".kv", ".tmp")))):
-            yield
+        if not (paths := (yield from self._some_files(entries=False))):
+            return
         if self._random.random() < 0.7:  # or else a pin, a lock or a process's presence may be hit
             paths = [path for path in paths if ".db" in path] or paths
         path = self._random.choice(paths)
@@ -163,9 +162,14 @@ class Faults:
                 case _:
                     os.unlink(path)
 
-    def _files(self, chosen):
-        walk = os.walk(self._site.store)
-        return sorted(f"{top}/{name}" for top, _, names in walk for name in filter(chosen, names))
+    def _some_files(self, *, entries):
+        """It waits a little if there are none, as after a `clear`."""
+        for _ in range(250):
+            paths = (f"{top}/{n}" for top, _, names in os.walk(self._site.store) for n in names)
+            if chosen := sorted(p for p in paths if p.endswith((".kv", ".tmp")) == entries):
+                break
+            yield
+        return chosen
 
     def _pause(self, longest):
         end = time.monotonic() + self._random.uniform(0.1, longest)

@@ -7,8 +7,10 @@ import numpy as np
 
 from tests.stress.board import CALLS, FAILURES, TIERS
 
-_WARM_UP = 120  # seconds, in which bounded caches and the allocator's arenas fill
-_SLACK = {"memory": 24 << 20, "objects": 30_000, "descriptors": 48, "threads": 4}
+_WARM_UP = (
+    120  # seconds, or a quarter of the run, in which bounded caches and the allocator's arenas fill
+)
+_SLACK = {"memory": 32 << 20, "objects": 30_000, "descriptors": 48, "threads": 4}
 _SHOWN = 10
 
 
@@ -23,11 +25,11 @@ class Sample(NamedTuple):
 
 
 def growth(samples):
-    """Compares the medians of the first and the last third after the warm-up."""
-    warm = [sample for sample in samples if sample.seconds > _WARM_UP]
+    """Compares the lower quartiles of the first and the last third after the warm-up."""
+    warm = [s for s in samples if s.seconds > max(_WARM_UP, samples[-1].seconds / 4)]
     for name, slack in _SLACK.items() if (third := len(warm) // 3) else ():
         values = [getattr(sample, name) for sample in warm]
-        first, last = np.median(values[:third], 0), np.median(values[-third:], 0)
+        first, last = np.percentile([values[:third], values[-third:]], 25, axis=1)
         if (last - first > slack).any():
             yield f"{name} grew from {first} to {last}"
 

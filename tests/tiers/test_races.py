@@ -4,6 +4,7 @@ import os
 import sqlite3
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -127,6 +128,18 @@ def test_check_does_not_take_an_eviction_under_way_for_a_missing_file(
         asked.set()
         clearing.join()
     assert not findings.problems
+
+
+def test_pins_that_are_cut_off_do_not_pile_up(open_store, folder, monkeypatch):
+    cache = Engine(open_store()).cache
+    cache.pin(PROMPT)
+    before = set(Folder(folder).path.glob("pins/*"))
+    with monkeypatch.context() as patch:  # as if it were killed before it names the file
+        patch.setattr(Path, "rename", lambda *_: None)
+        patch.setattr(Path, "unlink", lambda *_, **__: None)
+        cache.pin(prompt(2, 8))
+    cache.pin(PROMPT)
+    assert set(Folder(folder).path.glob("pins/*")) == before
 
 
 def change_ledger(folder, sql):

@@ -4,13 +4,13 @@ A pin names blocks, so it also holds those that are saved later.
 """
 
 import json
-import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from kvkeep.tiers.folder import Folder
+from kvkeep.tiers.locks import FileLock
 
 MOST_PINNED = 0.5
 """Of a tier, so that there is always room for what is not pinned."""
@@ -50,13 +50,11 @@ class Pins:
     def add(self, pin: Pin, blocks: Sizes) -> None:
         self._folder.create()
         self._path.mkdir(mode=0o700, exist_ok=True)
-        draft = self._path / f"{secrets.token_hex(8)}.new"
-        draft.touch(mode=0o600)
-        try:
+        draft = self._path / "draft"  # one name, so that killed processes do not pile them up
+        with FileLock(self._path / "lock", create=True):
+            draft.touch(mode=0o600)
             draft.write_text(json.dumps([*pin[1:], list(blocks.items())]))
             draft.rename(self._file(pin.id))
-        finally:
-            draft.unlink(missing_ok=True)
 
     def remove(self, id_: str) -> bool:
         """Says whether there was such a pin."""
