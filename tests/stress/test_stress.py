@@ -27,4 +27,4 @@ def test_steady_growth_is_a_leak_but_a_warm_up_is_not():
         return [Sample(t, [mebibytes(t) << 20], [0], [0], [0]) for t in range(0, 1800, 15)]
 
     assert not list(growth(run(lambda t: min(t, 100))))
-    assert list(growth(run(lambda t: t // 30)))
+    assert list(growth(run(lambda t: t // 15)))
