@@ -1,5 +1,7 @@
 import sys
+import threading
 import traceback
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -64,3 +66,15 @@ def test_a_server_that_is_not_up_yet_is_one_warning(open_, caplog):
     [warning] = warnings(caplog)
     assert f"redis://127.0.0.1:{port}" in warning
     assert SECRET not in f"{warning} {store.settings} {store._runtime()}"
+
+
+def test_a_bucket_in_another_region_is_an_error():
+    class Elsewhere(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(301)
+
+    with HTTPServer(("127.0.0.1", 0), Elsewhere) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        options = f"endpoint=http://127.0.0.1:{server.server_port}&skip_signature=1&timeout=60s"
+        with pytest.raises(ValueError, match=r"another region: add \?region="):
+            kvkeep.Store(remote=f"s3://bucket?{options}")

@@ -151,6 +151,8 @@ def _translating() -> Iterator[None]:
         text = str(error)
         status = re.search(r"status code: (\d{3}[\w ]*)", text)
         code = re.search(r"<Code>(\w+)</Code>", text)
+        if "redirect without LOCATION" in text:  # how S3 answers in every other region
+            raise RefusedError("the bucket is in another region: add ?region= to the URL") from None
         if not status:
             cause = re.search(r"InvalidCertificate|TimedOut|ConnectionRefused|dns error", text)
             gist = f"no answer ({cause[0] if cause else type(error).__name__})"

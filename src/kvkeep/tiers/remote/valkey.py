@@ -69,6 +69,8 @@ class Valkey(Backend):
                 return
             info: Any = self._seed.info()
             if info.get("cluster_enabled"):
+                if self._database:  # Valkey 9 has them there, but the client would use the first
+                    raise RefusedError("on a Cluster, leave the database out of the URL")
                 self._cluster = redis.RedisCluster(
                     dynamic_startup_nodes=True, require_full_coverage=False, **self._options
                 )
