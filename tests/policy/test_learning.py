@@ -3,7 +3,8 @@ import pytest
 from benchmarks import traffic
 from kvkeep.policy.forecast import Forecast
 from kvkeep.policy.history import observe
-from kvkeep.policy.visit import CONTINUED, NEW, SHARED, Visit, role_of
+from kvkeep.policy.kinds import CONTINUED, NEW, SHARED, role_of
+from kvkeep.policy.visit import Visit
 from kvkeep.simulator.replay import Notes, hit_rates
 
 

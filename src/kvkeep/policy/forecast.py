@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvkeep.policy.visit import KINDS
+from kvkeep.arrays import Ints
+from kvkeep.policy.kinds import KINDS
 
 Floats = NDArray[np.float64]
 
@@ -21,14 +22,34 @@ AGES = np.unique(np.round(2 ** np.arange(0, 15.1, 1 / 3)).astype(np.int64))
 """The upper ends of the age bins."""
 WIDTHS = np.diff(AGES, prepend=0)
 
-_SHAPE = (math.prod(KINDS), len(AGES))
+_SHAPE = (len(KINDS), len(AGES))
 _FADE = 0.5 ** (ROUND / np.maximum(8192, 4 * AGES))  # old ages take longer to observe
 # Surprise beyond the usual says that the traffic has changed, and the past then fades faster.
 _USUAL, _SHOCK = 20.0, 100.0
 _TRAFFIC_FADE = 0.5 ** (ROUND / 512)
-# Ever narrower families: the axes that each sums over (role, uses, size, age), and the returns that
-# it takes to depart from the family before.
-_FAMILIES = (((1, 2), 0.25), ((2, 3), 4), ((1, 3), 4), ((2,), 64), ((3,), 32), ((), 64))
+
+
+def _family(traits: str, octaves: int) -> Ints:
+    """Numbers the cells of a table: alike where these traits and so many octaves of age are."""
+    grades = [[getattr(kind, trait) for trait in traits.split()] for kind in KINDS]
+    rows = np.unique(grades, axis=0, return_inverse=True)[1].reshape(-1, 1)
+    ages = np.log2(AGES) // octaves if octaves else np.arange(len(AGES))
+    cells: Ints = (rows * len(AGES) + ages.astype(int)).ravel()
+    return cells
+
+
+_ANY_AGE = 16
+# Each family refines the forecast of those before, and takes so many returns to depart from it.
+_FAMILIES = (
+    (_family("role", 0), 0.25),
+    (_family("role uses", _ANY_AGE), 4),
+    (_family("role size", _ANY_AGE), 4),
+    (_family("gap", 2), 4),
+    (_family("role uses", 1), 32),
+    (_family("role uses gap size", _ANY_AGE), 32),
+    (_family("role uses gap size", 0), 64),
+)
+_ROUGH = _family("role", 2)
 
 
 class Event(NamedTuple):
@@ -54,10 +75,8 @@ _product = partial(np.einsum, "ka,a...->k...")  # `@` would wake BLAS's threads 
 
 def _surprise(returned: Floats, expected: Floats) -> float:
     """The Poisson deviance of a round's returns, by role and rough age."""
-    bins = range(0, len(AGES), 6)
     seen, due = (
-        np.add.reduceat(np.maximum(table, 0).reshape(KINDS[0], -1, len(AGES)).sum(1), bins, 1) + 0.5
-        for table in (returned, expected)
+        np.bincount(_ROUGH, np.maximum(table, 0).ravel()) + 0.5 for table in (returned, expected)
     )
     return float(2 * (seen * np.log(seen / due) - seen + due).sum())
 
@@ -109,13 +128,13 @@ class Forecast:
     @cached_property
     def returns(self) -> Floats:
         """By kind and age, the share that has come back by then."""
-        returned = np.maximum(self._returned, 0).reshape(*KINDS, -1)
-        watched = np.maximum(self._watched.reshape(*KINDS, -1), returned)
+        returned = np.maximum(self._returned, 0)
+        watched = np.maximum(self._watched, returned)
         # Nothing is expected at ages that few stretches have reached.
-        rate = (watched.sum((0, 1, 2)) > ROUND) * 0.5 / len(AGES)
-        for axes, doubt in _FAMILIES:
-            expected = (watched * rate).sum(axes, keepdims=True)
-            rate = rate * (returned.sum(axes, keepdims=True) + doubt) / (expected + doubt)
+        rate = np.tile((watched.sum(0) > ROUND) * 0.5 / len(AGES), len(KINDS))
+        for cells, doubt in _FAMILIES:
+            expected = np.bincount(cells, watched.ravel() * rate)
+            rate *= ((np.bincount(cells, returned.ravel()) + doubt) / (expected + doubt))[cells]
         returns: Floats = np.minimum(rate.reshape(_SHAPE).cumsum(-1), 1)
         return returns
 

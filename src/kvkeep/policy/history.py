@@ -5,7 +5,8 @@ from typing import Protocol
 
 from kvkeep.policy.forecast import ROUND, Event, Forecast
 from kvkeep.policy.outlook import Claim, Outlook
-from kvkeep.policy.visit import SHARED, Mark, Stretch, Visit, role_of
+from kvkeep.policy.kinds import SHARED, role_of
+from kvkeep.policy.visit import Mark, Stretch, Visit
 
 MOST_MARKS = 1 << 19
 """A history forgets a mark once it has been given this many more."""
@@ -32,6 +33,7 @@ def observe(history: History, visit: Visit, keys: Sequence[int]) -> Outlook:
     before, known = visit.stretches, len(visit.keys)
     if not known:
         history.tick += 1
+        visit.tick = history.tick
         if history.tick % ROUND == 0:
             history.forecast = history.forecast.after(history.take_events())
     met = [(known + index + 1, mark) for index, mark in history.take_marks(keys)]

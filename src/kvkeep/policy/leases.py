@@ -55,7 +55,7 @@ class Leases:
         return (self._long if lot < self._lucky else self._short)[kind]
 
 
-leases_for = lru_cache(maxsize=8)(Leases)
+leases_for = lru_cache(maxsize=32)(Leases)  # more than the sizes of a sweep
 
 
 def sure_bytes(budget: int) -> float:

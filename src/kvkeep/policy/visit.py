@@ -12,14 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-SHARED, CONTINUED, NEW = range(3)
-"""A stretch's role: other requests branch off it, this one carries it on, or nobody has seen it."""
-
-_USES = (0, 1, 2, 3, 3, 4, 4, 4, 4, 5, 5, 5, 5, 5, 5, 5, 6)  # graded ever more coarsely
-_SIZES = 13  # of the unseen tail, in powers of two
-_SMALLEST_SIZE = 16  # tokens
-KINDS = (3, _USES[-1] + 1, _SIZES)
-"""The policy tells stretches apart by role, earlier uses and the size of the request's tail."""
+from kvkeep.policy.kinds import CONTINUED, NEW, SHARED, kind_of, role_of
 
 _GOLDEN = 0x9E3779B97F4A7C15  # spreads even consecutive keys evenly
 _WHOLE = 0.75  # of an earlier request's own part, which a continuation repeats at least
@@ -53,6 +46,8 @@ class Visit:
     block_bytes: int
     namespace: int = 0
     """Keys XOR this are the same on every shard of a model."""
+    tick: int = 0
+    """When it began."""
     keys: "array[int]" = field(default_factory=partial(array, "q"))
     met: list[tuple[int, Mark]] = field(default_factory=list)
     """Earlier requests' marks, each with the number of blocks up to it."""
@@ -62,20 +57,20 @@ class Visit:
         """A stretch for each earlier request that was the last on a part, then the unseen tail."""
         seen = self.met[-1][0] if self.met else 0
         unseen = (len(self.keys) - seen) * self.block_tokens
-        size = min((unseen // _SMALLEST_SIZE).bit_length(), _SIZES - 1)
-        stretches, start, turns = [], 0, 0
-        for _, group in itertools.groupby(self.met, lambda met: met[1].tick):
+        stretches, start, turns, pause = [], 0, 0, 0
+        for tick, group in itertools.groupby(self.met, lambda met: met[1].tick):
             marks = list(group)
-            stop, last = marks[-1]
+            (stop, last), gap = marks[-1], max(self.tick - tick, 0)
             uses = 1 + next(mark.uses for at, mark in marks if 2 * at >= start + stop)
             if stop == seen and last.near_end:
-                turns = uses
-                stretches.append(Stretch(start, stop, _kind(CONTINUED, uses, size), uses))
+                turns, pause = uses, gap
+                stretches.append(Stretch(start, stop, kind_of(CONTINUED, uses, gap, unseen), uses))
             else:
-                stretches.append(Stretch(start, stop, _kind(SHARED, uses, 0), uses))
+                stretches.append(Stretch(start, stop, kind_of(SHARED, uses, gap, 0), uses))
             start = stop
         if seen < len(self.keys):
-            stretches.append(Stretch(seen, len(self.keys), _kind(NEW, turns, size), turns))
+            kind = kind_of(NEW, turns, pause, unseen)
+            stretches.append(Stretch(seen, len(self.keys), kind, turns))
         return stretches
 
     def lot(self, block: int) -> float:
@@ -94,14 +89,6 @@ class Visit:
                     tick, kind, uses, share, start + at >= near_end
                 )
         return marks
-
-
-def role_of(kind: int) -> int:
-    return kind // (KINDS[1] * KINDS[2])
-
-
-def _kind(role: int, uses: int, size: int) -> int:
-    return (role * KINDS[1] + _USES[min(uses, len(_USES) - 1)]) * KINDS[2] + size
 
 
 def _milestones(blocks: int) -> Sequence[int]:
