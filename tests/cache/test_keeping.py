@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 
 import kvkeep
+from benchmarks import traffic
+from benchmarks.eviction import stored_hit_rate
 from kvkeep.cache.job import Blocks
 from kvkeep.identity.chain import Chain
 from kvkeep.inspection import Inspection
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
+from kvkeep.simulator.replay import hit_rates
 from tests.engine import BLOCK_BYTES, BLOCK_TOKENS, MODEL, Engine, entry_files, prompt
 
 SIZE = 64 * BLOCK_BYTES
@@ -54,6 +57,32 @@ def test_a_new_memory_tier_starts_with_what_was_learned(folder):
     for rounds, first in ((18, 0), (2, 18)):
         with kvkeep.Store(folder, SIZE, 0) as store:
             assert hot_among_scans(Engine(store), rounds, first) == 8
+
+
+def test_a_store_gets_the_simulators_hit_rate():
+    trace = traffic.trace("retrieval", 400)
+    ours, lru = (hit_rates(trace, p, [400 * trace.block_tokens])[0] for p in ("default", "lru"))
+    assert ours > 1.05 * lru
+    assert stored_hit_rate(trace, 400) == pytest.approx(ours, rel=0.02)
+
+
+def test_turns_that_miss_are_requests_of_their_own(open_store, folder):
+    store = open_store(SIZE, 0)
+    engine = Engine(store)
+    for blocks in (8, 12):
+        assert engine.load(prompt(1, blocks)) == 0
+        engine.save(prompt(1, blocks))
+        store.clear()
+    assert requests_seen(folder) == 2
+
+
+def test_named_requests_need_no_lookup_between_them(open_store, folder):
+    engine = Engine(open_store())
+    cache, (mover,) = engine.cache._cache, engine.cache._movers
+    for request, blocks in (("a", 4), ("a", 8), ("b", 6), ("b", 12), ("c", 14)):
+        chain = Chain.from_tokens(prompt(1, blocks), BLOCK_TOKENS)
+        cache.save(chain, [Blocks(mover, range(blocks))], request=request).result()
+    assert requests_seen(folder) == 3
 
 
 def test_a_load_and_the_saves_that_follow_are_one_request(open_store, folder):
@@ -115,6 +144,24 @@ def test_a_pin_outlives_its_process_and_the_time_to_live(folder):
         Engine(store).cache.pin(prompt(1, 8))
     with kvkeep.Store(folder, SIZE, SIZE, ttl=0.001) as store:
         assert Engine(store).load(prompt(1, 8)) == 8
+
+
+def test_a_pin_outlives_the_ledger_and_the_memory_tier(folder):
+    with kvkeep.Store(folder, SIZE, SIZE) as store:
+        Engine(store).cache.pin(prompt(1, 8))
+    next(folder.rglob("ledger.db")).unlink()
+    for tiers in ((SIZE, 0), (0, SIZE)):
+        with kvkeep.Store(folder, *tiers) as store:
+            engine = Engine(store)
+            engine.save(prompt(1, 8))
+            engine.save(prompt(2, 100))
+            assert engine.load(prompt(1, 8)) == 8
+
+
+def test_a_pinned_prefix_is_written_whatever_the_limit(open_store):
+    engine = Engine(open_store(0, SIZE, write_limit=4 * BLOCK_BYTES))
+    engine.cache.pin(prompt(1, 12))
+    assert engine.save(prompt(1, 20)) == 12
 
 
 def test_pins_may_not_fill_a_tier(open_store):

@@ -3,7 +3,7 @@ import pytest
 from benchmarks import traffic
 from kvkeep.policy.forecast import Forecast
 from kvkeep.policy.history import observe
-from kvkeep.policy.kinds import CONTINUED, NEW, SHARED, role_of
+from kvkeep.policy.kinds import ADDED, CONTINUED, SHARED, role_of
 from kvkeep.policy.visit import Visit
 from kvkeep.simulator.replay import Notes, hit_rates
 
@@ -43,7 +43,7 @@ def test_a_conversation_is_told_from_a_shared_head():
     for start in (100, 200, 300):
         request(history, [*head, *range(start, start + 40)])
     use = request(history, [*head, *range(200, 244)])
-    assert [role_of(claim.kind) for claim in use.claims] == [SHARED, CONTINUED, NEW]
+    assert [role_of(claim.kind) for claim in use.claims] == [SHARED, CONTINUED, ADDED]
     assert [claim.stop // 16 for claim in use.claims] == [4, 44, 48]
 
 

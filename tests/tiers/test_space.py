@@ -1,7 +1,10 @@
+import random
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvkeep.tiers.space import Holes
+from tests.engine import BLOCK_BYTES, Engine, prompt
 
 
 @settings(derandomize=True, deadline=None)
@@ -19,3 +22,13 @@ def test_places_never_overlap_and_all_come_back(steps):
     for piece in taken:
         holes.free(*piece)
     assert holes.state == [[0, 100]]
+
+
+def test_uneven_entries_leave_little_of_the_memory_idle(open_store):
+    store = open_store(256 * BLOCK_BYTES, 0, policy="lru")
+    engine, sizes = Engine(store), random.Random(0)
+    for seed in range(60):
+        tokens = prompt(seed, blocks := sizes.randint(1, 30))
+        assert engine.save(tokens) == engine.load(tokens) == blocks
+    ((_, _, used),) = store._runtime().memory.usage()
+    assert used >= 246 * BLOCK_BYTES

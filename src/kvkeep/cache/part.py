@@ -1,8 +1,8 @@
 """The unit of a load: some blocks of one stored entry, and where they belong."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from kvkeep.arrays import KEY_BYTES, Bytes, Mask, stretches
+from kvkeep.arrays import Bytes, Mask, stretches
 from kvkeep.cache.job import Lane
 from kvkeep.tiers.entry import Entry, Slot
 from kvkeep.tiers.tier import Tier
@@ -38,13 +38,7 @@ class Part:
 
     def entry(self) -> Entry:
         """An entry of these blocks alone."""
-        whole = self.slot.entry
-        return replace(
-            whole,
-            parent=whole.key(self.row - 1) if self.row else whole.parent,
-            depth=whole.depth + self.row * self.lane.group.block_tokens,
-            keys=whole.keys[self.row * KEY_BYTES :][: len(self) * KEY_BYTES],
-        )
+        return self.slot.entry.cut(self.row, self.row + len(self), self.lane.group.block_tokens)
 
 
 def parts_in(tier: Tier, lane: Lane, sought: Mask) -> list[Part]:

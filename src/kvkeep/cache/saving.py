@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from kvkeep.arrays import KEY_BYTES, Bytes, Keys, as_keys, stretches
+from kvkeep.arrays import KEY_BYTES, Bytes, Keys, Mask, as_keys, stretches
 from kvkeep.cache.job import Lane, Place, batched
 from kvkeep.cache.requests import Step
 from kvkeep.cache.runtime import Runtime
@@ -55,7 +55,7 @@ class Save:
         in_memory = {lane: memory.contains(lane.keys) for lane in self._lanes}
         on_disk = {lane: disk.contains(lane.keys) for lane in self._lanes}
         self._kept = {lane: in_memory[lane] | on_disk[lane] for lane in self._lanes}
-        packs = self._pack()
+        packs = self._pack(self._kept)
         held = sum(int(mask.sum()) * lane.group.block_bytes for lane, mask in in_memory.items())
         weight = held + sum(pack.entry.size for pack in packs)
         ticket = Ticket(self._lanes[0].namespace, self._runtime.use(self._step), weight)
@@ -88,15 +88,15 @@ class Save:
             self._runtime.metrics.lose((pack.entry.key() for pack in lost), Reason.DROPPED)
         return longest_hit([lane.group for lane in self._lanes], list(self._kept.values()))
 
-    def _pack(self) -> list[_Pack]:
-        """The blocks that no tier holds, heads first."""
+    def _pack(self, held: dict[Lane, Mask]) -> list[_Pack]:
+        """The blocks that are not `held`, heads first."""
         budgets = [tier.budget for tier in (self._runtime.memory, self._runtime.disk) if tier]
         size = min([ENTRY_BYTES, *(budget // _ENTRIES_A_TIER for budget in budgets)])
         packs = []
         for lane in self._lanes:
             group, before_first = lane.group, self._at.parent ^ as_keys(lane.namespace)
             step = min(max(size // group.block_bytes, 1), MAX_BLOCKS)
-            for missing in stretches(lane.addressed & ~self._kept[lane]):
+            for missing in stretches(lane.addressed & ~held[lane]):
                 for start in missing[::step]:
                     span = slice(start, min(start + step, missing.stop))
                     parent = lane.keys[start - 1] if start else before_first
@@ -121,7 +121,9 @@ class Save:
     def _into_memory(self, packs: list[_Pack]) -> list[_Pack]:
         """Returns the packs that memory has no room for."""
         memory = self._runtime.memory
-        use = self._ticket.use._replace(insists=True)
+        block_tokens = {lane.namespace: lane.group.block_tokens for lane in self._lanes}
+        use = self._ticket.use._replace(insists=True, block_tokens=block_tokens)
+        placed = {lane: kept.copy() for lane, kept in self._kept.items()}
         if self._to_disk:
             # Or another process could evict these entries before they are written.
             wait_left = max(self._deadline - time.monotonic(), _GRACE_SECONDS)
@@ -131,14 +133,22 @@ class Save:
             slots = memory.reserve([pack.entry for pack in wave], use)
             if slots is None and not self._to_disk:
                 self._runtime.write_behind.drop(self._ticket)
-            copies = self._start_copies(list(zip(wave, slots or [], strict=False)))
+            copies = self._start_copies([(self._pack_of(slot.entry), slot) for slot in slots or []])
             self._publish(previous)
             previous = copies
             self._placed += slots or []
-            if len(copies) < len(wave):
-                break
+            for pack, _, _ in copies:
+                placed[pack.lane][pack.span] = True
+            if not placed[wave[-1].lane][wave[-1].span.stop - 1]:
+                self._publish(previous)
+                return self._pack(placed)
         self._publish(previous)
-        return packs[len(self._placed) :]
+        return []
+
+    def _pack_of(self, entry: Entry) -> _Pack:
+        lane = next(lane for lane in self._lanes if lane.namespace == entry.namespace)
+        start = (entry.depth - self._at.tokens) // lane.group.block_tokens
+        return _Pack(lane, slice(start, start + entry.blocks), entry)
 
     def _start_copies(self, placed: list[tuple[_Pack, Slot]]) -> _Copies:
         memory, threads = self._runtime.memory, self._runtime.copiers.count
@@ -208,7 +218,7 @@ class Save:
     def _parcels(self, upload: Upload) -> Iterator[Parcel]:
         """With no local tier to wait in, blocks go from the engine through staging buffers."""
         self._kept = upload.stored
-        for pack in self._pack():
+        for pack in self._pack(self._kept):
             try:
                 yield self._parcel(pack)
             except TimeoutError as error:

@@ -44,7 +44,7 @@ _FAMILIES = (
     (_family("role", 0), 0.25),
     (_family("role uses", _ANY_AGE), 4),
     (_family("role size", _ANY_AGE), 4),
-    (_family("gap", 2), 4),
+    (_family("role gap", 2), 4),
     (_family("role uses", 1), 32),
     (_family("role uses gap size", _ANY_AGE), 32),
     (_family("role uses gap size", 0), 64),

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from kvkeep.policy.forecast import ROUND, Event, Forecast
-from kvkeep.policy.outlook import Claim, Outlook
 from kvkeep.policy.kinds import SHARED, role_of
+from kvkeep.policy.outlook import Claim, Outlook
 from kvkeep.policy.visit import Mark, Stretch, Visit
 
 MOST_MARKS = 1 << 19

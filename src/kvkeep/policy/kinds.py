@@ -3,40 +3,43 @@
 import itertools
 from typing import NamedTuple
 
-SHARED, CONTINUED, NEW = range(3)
-"""A stretch's role: other requests branch off it, this one carries it on, or nobody has seen it."""
+SHARED, CONTINUED, ADDED, NEW = range(4)
+"""A stretch's role: other requests branch off it, this one carries it on, it is what this one adds
+to that, or it is a tail that carries nothing on."""
 
 _USES = (0, 1, 2, 3, 3, 4, 4, 4, 4, 5)  # graded ever more coarsely
-_GRADES = 7  # in powers of four
+_GRADES = 7  # in powers of four, or twice as many in powers of two
 _SMALLEST_SIZE, _SHORTEST_GAP = 16, 2  # tokens, requests
 
 
 class Traits(NamedTuple):
     role: int
     uses: int
-    """The requests that passed before. For a new stretch, the turns that led to it."""
+    """The requests that passed before; for a tail, over the stretch that it carries on."""
     gap: int
-    """The time since the last of them."""
+    """The time since the last of them; for a tail, on the stretch before it."""
     size: int
     """The request's unseen tail."""
 
-    @property
-    def is_possible(self) -> bool:
-        if not self.uses:
-            return self.role == NEW and not self.gap
-        return self.role != SHARED or not self.size
 
-
-_ALL = itertools.product(range(3), range(_USES[-1] + 1), range(_GRADES), range(_GRADES))
-KINDS = [traits for traits in itertools.starmap(Traits, _ALL) if traits.is_possible]
+_USED, _GRADED = range(1, _USES[-1] + 1), range(_GRADES)
+KINDS = [
+    Traits(*traits)
+    for grades in (
+        ([SHARED], _USED, _GRADED, [0]),
+        ([CONTINUED, ADDED], _USED, _GRADED, _GRADED),
+        ([NEW], [0], _GRADED, range(2 * _GRADES)),  # most bytes are these, and little else is known
+    )
+    for traits in itertools.product(*grades)
+]
 """A kind is a position in this list."""
-_NUMBERS = {traits: number for number, traits in enumerate(KINDS)}
+_NUMBERS: dict[tuple[int, ...], int] = {traits: number for number, traits in enumerate(KINDS)}
 
 
 def kind_of(role: int, uses: int, gap: int, unseen_tokens: int) -> int:
-    graded_uses = _USES[min(uses, len(_USES) - 1)]
-    size = _grade(unseen_tokens // _SMALLEST_SIZE)
-    return _NUMBERS[Traits(role, graded_uses, _grade(gap // _SHORTEST_GAP), size)]
+    size = unseen_tokens // _SMALLEST_SIZE
+    size = min(size.bit_length(), 2 * _GRADES - 1) if role == NEW else _grade(size)
+    return _NUMBERS[role, _USES[min(uses, len(_USES) - 1)], _grade(gap // _SHORTEST_GAP), size]
 
 
 def role_of(kind: int) -> int:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from kvkeep.policy.kinds import CONTINUED, NEW, SHARED, kind_of, role_of
+from kvkeep.policy.kinds import ADDED, CONTINUED, NEW, SHARED, kind_of, role_of
 
 _GOLDEN = 0x9E3779B97F4A7C15  # spreads even consecutive keys evenly
 _WHOLE = 0.75  # of an earlier request's own part, which a continuation repeats at least
@@ -57,19 +57,19 @@ class Visit:
         """A stretch for each earlier request that was the last on a part, then the unseen tail."""
         seen = self.met[-1][0] if self.met else 0
         unseen = (len(self.keys) - seen) * self.block_tokens
-        stretches, start, turns, pause = [], 0, 0, 0
+        stretches, start, turns, gap = [], 0, 0, 0
         for tick, group in itertools.groupby(self.met, lambda met: met[1].tick):
             marks = list(group)
             (stop, last), gap = marks[-1], max(self.tick - tick, 0)
             uses = 1 + next(mark.uses for at, mark in marks if 2 * at >= start + stop)
             if stop == seen and last.near_end:
-                turns, pause = uses, gap
+                turns = uses
                 stretches.append(Stretch(start, stop, kind_of(CONTINUED, uses, gap, unseen), uses))
             else:
                 stretches.append(Stretch(start, stop, kind_of(SHARED, uses, gap, 0), uses))
             start = stop
         if seen < len(self.keys):
-            kind = kind_of(NEW, turns, pause, unseen)
+            kind = kind_of(ADDED if turns else NEW, turns, gap, unseen)
             stretches.append(Stretch(seen, len(self.keys), kind, turns))
         return stretches
 

@@ -43,18 +43,22 @@ class Admission:
             lambda ranked: ranked[1].id not in held,
             tables.coldest(db, use.stamp, page=len(entries) + 4),
         )
-        for number, entry in enumerate(entries):
+        waiting = [(entry, number in pinned) for number, entry in enumerate(entries)][::-1]
+        while waiting:
+            entry, is_pinned = waiting.pop()
             if not self._space.could_hold(entry.size):
                 break
-            limited = allowance.limit and number not in pinned
+            limited = allowance.limit and not is_pinned
             if limited and not allowance.admits(entry.size, use.outlook.standing(entry.depth)):
                 self.over_limit = entry
                 break
-            if (place := self._take(entry, forced=number in pinned)) is None:
+            if (taken := self._take(entry, forced=is_pinned)) is None:
                 break
-            allowance.spent += entry.size
-            self._terms.sure_bytes -= entry.size
-            placed.append((place, entry))
+            place, head, *rest = taken
+            waiting += [(entry, is_pinned) for entry in rest]
+            allowance.spent += head.size
+            self._terms.sure_bytes -= head.size
+            placed.append((place, head))
         if write_limit is not None:
             db.run("UPDATE tier SET wear = ?", list(astuple(allowance)))
         if self._last_lease > self._terms.clock:
@@ -62,9 +66,15 @@ class Admission:
         tables.delete(db, self.evicted)
         return placed
 
-    def _take(self, entry: Entry, *, forced: bool) -> int | None:
+    def _take(self, entry: Entry, *, forced: bool) -> tuple[int, *tuple[Entry, ...]] | None:
+        """A place, what of the entry goes there, and any rest."""
         forced = forced or self._terms.sure_bytes > 0 or not self._use.outlook.is_leased
+        rest: list[Entry] = []
         while (place := self._space.take(entry.size)) is None:
+            tokens = self._use.block_tokens and self._use.block_tokens[entry.namespace]
+            if tokens and (fit := self._space.scrap(entry.size) // entry.block_bytes):
+                entry, rest = entry.cut(0, fit, tokens), [entry.cut(fit, entry.blocks, tokens)]
+                continue
             until, victim = next(self._coldest, (0, None))
             if victim is None or not (forced or until <= self._terms.until(entry.depth)):
                 return None
@@ -72,4 +82,4 @@ class Admission:
                 self._space.give(victim)
                 self.evicted.append(victim)
                 self._last_lease = until
-        return place
+        return place, entry, *rest

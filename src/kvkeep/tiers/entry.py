@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvkeep.arrays import KEY_BYTES, Bytes
@@ -44,6 +44,15 @@ class Entry:
     def rows(self, data: Bytes) -> Bytes:
         """The entry's bytes, one block a row."""
         return data[: self.blocks * self.block_bytes].reshape(self.blocks, self.block_bytes)
+
+    def cut(self, start: int, stop: int, block_tokens: int) -> "Entry":
+        """An entry of these blocks alone."""
+        return replace(
+            self,
+            parent=self.key(start - 1) if start else self.parent,
+            depth=self.depth + start * block_tokens,
+            keys=self.keys[start * KEY_BYTES : stop * KEY_BYTES],
+        )
 
     def label(self) -> bytes:
         """The entry as indexes and files record it."""

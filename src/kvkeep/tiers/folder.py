@@ -104,6 +104,9 @@ class Quota:
         self._folder.retire(slot.id)
         self.state -= file_size(slot.size)
 
+    def scrap(self, size: int) -> int:
+        return 0  # files leave no holes
+
     def could_hold(self, size: int) -> bool:
         return file_size(size) <= self._limit
 

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from kvkeep.tiers.entry import Slot
 
+_MOST_IDLE = 0.005  # of the memory, in holes too small for what is saved
+
 
 class Space(Protocol):
     """Lives for one transaction of an index, which stores `state` with the entries."""
@@ -17,6 +19,9 @@ class Space(Protocol):
 
     def could_hold(self, size: int) -> bool:
         """Whether such an entry fits if nothing else is there."""
+
+    def scrap(self, size: int) -> int:
+        """What to cut `size` bytes down to, if evicting instead would waste too much; or 0."""
 
     @property
     def state(self) -> object: ...
@@ -30,18 +35,24 @@ class Holes:
         self.state = [[0, limit]] if holes is None else [list(hole) for hole in holes]
 
     def take(self, size: int) -> int | None:
-        # First fit keeps the used part low, so memory that is never needed is never touched.
-        for index, (start, stop) in enumerate(self.state):
-            if start + size <= min(stop, self._limit):
-                if start + size == stop:
-                    del self.state[index]
-                else:
-                    self.state[index][0] += size
-                return start
-        return None
+        # The best fit leaves the top free, so memory that is never needed is never touched.
+        fits = [(room, index) for index, room in enumerate(self._sizes()) if room >= size]
+        if not fits:
+            return None
+        _, index = min(fits)
+        start, stop = self.state[index]
+        if start + size == stop:
+            del self.state[index]
+        else:
+            self.state[index][0] += size
+        return start
 
     def give(self, slot: Slot) -> None:
         self.free(slot.place, slot.entry.size)
+
+    def scrap(self, size: int) -> int:
+        sizes = self._sizes()
+        return max(sizes) if sum(sizes) >= max(size, self._limit * _MOST_IDLE) else 0
 
     def could_hold(self, size: int) -> bool:
         return size <= self._limit
@@ -55,3 +66,6 @@ class Holes:
             self.state[index - 1][1] = stop
         else:
             self.state.insert(index, [start, stop])
+
+    def _sizes(self) -> list[int]:
+        return [min(stop, self._limit) - start for start, stop in self.state if start < self._limit]

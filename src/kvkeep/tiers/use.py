@@ -1,6 +1,7 @@
 """One save or load of a chain, as eviction sees it."""
 
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kvkeep.arrays import FAMILY_BYTES, Keys, as_keys
@@ -23,6 +24,8 @@ class Use(NamedTuple):
     """Until then, or `Index.let_go`, its entries are still on their way to a slower tier."""
     insists: bool = False
     """Whether it may evict entries that others hold, as it has nowhere else to go."""
+    block_tokens: Mapping[bytes, int] | None = None
+    """By namespace. Given that, entries may be cut to fit the holes that there are."""
 
     def builds_on(self, other: Entry, entry: Entry) -> bool:
         """Whether `entry` is useless without `other`, which any shard or replica may have saved."""

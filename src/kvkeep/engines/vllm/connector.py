@@ -66,6 +66,8 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._resumes_anywhere = (
             len(kv_cache_config.kv_cache_groups) == 1 and self._groups[0].kind == Kind.full()
         )
+        if not self._kv_transfer_config.is_kv_producer:  # decode-only: recomputing is no option
+            settings = {"wait": True} | settings
         self._store = Store(**{name: v for name, v in settings.items() if name != "disable"})
 
     def shutdown(self) -> None:

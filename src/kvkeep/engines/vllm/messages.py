@@ -36,6 +36,7 @@ class Adapter(NamedTuple):
 
 @dataclass
 class Job:
+    request: str
     chain: Chain
     tables: list[Ints]
     """One for each group."""

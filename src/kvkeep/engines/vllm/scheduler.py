@@ -116,8 +116,8 @@ class Scheduler:
             stop += -stop % self._hashing.block_tokens
             chain = progress.keys.chain(stop, self._ranks.revision)
             tables = self._tables(request, start, stop)
-            load = Load(chain, tables, progress.keys.adapter, self._step.number, start)
-            self._step.loads[request.request_id] = load
+            id_, adapter = request.request_id, progress.keys.adapter
+            self._step.loads[id_] = Load(id_, chain, tables, adapter, self._step.number, start)
 
     def plan(self, scheduled: dict[str, int], snapshots: dict[str, Snapshots]) -> Step:
         """The coming step, in which vLLM computes the `scheduled` tokens of each request."""
@@ -219,7 +219,8 @@ class Scheduler:
             chain = progress.keys.chain(stop, self._ranks.revision)
             if self.events:
                 self.events.watch(progress.request, chain, number)
-            self._step.saves[number] = Job(chain, tables, progress.keys.adapter, progress.since)
+            id_, adapter = progress.request.request_id, progress.keys.adapter
+            self._step.saves[number] = Job(id_, chain, tables, adapter, progress.since)
 
     def _tables(self, request: Any, start: int, stop: int) -> list[Ints]:
         """For each group, the request's blocks that end after the token `start`, up to `stop`."""

@@ -72,9 +72,8 @@ class Worker:
             if self._cache is None:
                 moved = _resolved(load.chain.tokens)
             elif self._names_the_kv(load, computed=False):
-                moved = self._cache.load(
-                    fitted(load.chain, self._cache), self._blocks(load), load.start
-                )
+                chain, blocks = fitted(load.chain, self._cache), self._blocks(load)
+                moved = self._cache.load(chain, blocks, load.start, request=load.request)
             else:
                 moved = _resolved(load.start)
             self._loads[request_id] = load, moved
@@ -86,7 +85,8 @@ class Worker:
         for number, save in saves.items():
             if self._cache and self._names_the_kv(save, computed=True):
                 blocks = self._blocks(save, skip_replicated=follows)
-                self._saves[number] = self._cache.save(fitted(save.chain, self._cache), blocks)
+                chain = fitted(save.chain, self._cache)
+                self._saves[number] = self._cache.save(chain, blocks, request=save.request)
             else:
                 self._saves[number] = _resolved(0)
         return bool(saves)
