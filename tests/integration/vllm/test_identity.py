@@ -150,6 +150,7 @@ def test_every_input_of_a_request_has_been_considered():
         {"enforce_eager": True, "optimization_level": 0},
         {"max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 128, "seed": 1},
         {"gpu_memory_utilization": 0.5, "served_model_name": "x", "async_scheduling": False},
+        {"disable_hybrid_kv_cache_manager": True},  # as other connectors ask
         {"data_parallel_size": 2, "master_port": 1},
     ],
     ids=str,

@@ -52,6 +52,8 @@ INCIDENTAL = Incidental(
         max_* encoder_cache_size enable_chunked_prefill long_prefill_token_threshold* policy
         watermark scheduler_cls scheduler_reserve_full_isl async_scheduling* stream_interval
         prefill_schedule_interval *prefill_hold* cache_aware_admission_* pp_microbatch_min_tokens
+        # In the key through the layout
+        disable_hybrid_kv_cache_manager
     """,
     KernelConfig="*_autotune *_warmup",
     LoadConfig="""

@@ -203,11 +203,11 @@ def test_adapters_that_trade_names_miss(files):
     assert not serving("b", "a").exists(KEY)
 
 
-def test_another_setting_of_decode_context_parallelism_misses(files):
-    shard = {"is_mla_model": True, "dcp_size": 2, "logical_page_size": 8, "pp_size": 1}
-    shard |= {"attn_cp_size": 1}
-    assert store_a_page(relaunch(files, **shard))
-    assert not relaunch(files, **shard, tp_rank=1, dcp_rank=1).exists(KEY)
+def test_mla_is_not_shared_between_ranks_of_decode_context_parallelism():
+    shard = {"is_mla_model": True, "tp_size": 4, "dcp_size": 2, "logical_page_size": 8}
+    ranks = [parts.backend(parts.mla(), **shard, tp_rank=n, dcp_rank=n % 2) for n in range(3)]
+    assert store_a_page(ranks[0])
+    assert [rank.exists(KEY) for rank in ranks] == [True, False, True]
 
 
 def test_the_two_kinds_of_fp8_miss_though_both_pools_hold_bytes(files):
