@@ -90,13 +90,13 @@ class Faults:
         self.done["folders emptied"] += 1
 
     def _fill_disk(self):
-        with self._site.filler.open("wb", buffering=0) as filler:
-            for _ in self._pause(3):
-                with suppress(OSError):  # again and again, to take whatever the store frees
-                    while True:
-                        filler.write(bytes(1 << 20))
-                yield
-        self._site.filler.unlink()
+        # Again and again, to take what the store frees. Left open, a new process would inherit it.
+        for _ in self._pause(3):
+            with suppress(OSError), self._site.filler.open("ab", buffering=0) as filler:
+                while True:
+                    filler.write(bytes(1 << 20))
+            yield
+        self._site.filler.unlink(missing_ok=True)
         self.done["full disks"] += 1
 
     def _clear(self):

@@ -1,7 +1,6 @@
 """A run: rounds of faults, each followed by a calm in which the store is audited."""
 
 import gc
-import logging
 import time
 from functools import partial
 from unittest import mock
@@ -103,7 +102,6 @@ class Run:
 
 def _preload():
     """Pays for imports and kernels once, so that a new process is at work within moments."""
-    logging.getLogger("kvkeep").disabled = True
     torch.set_num_threads(1)  # its own threads do not survive a fork
     engine.count_entries()
     with kvkeep.Store(memory=0, disk=0, key="preload" * 5) as store:

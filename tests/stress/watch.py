@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from functools import partialmethod
@@ -23,6 +24,9 @@ class Watch:
     def __init__(self, board, seat, row=MAIN):
         self.board, self.seat, self._row = board, seat, row
         self._calls, self._now, self._parent = {}, 0.0, os.getppid()
+        self._logged = deque(maxlen=8)
+        logging.getLogger("kvkeep").setLevel(logging.DEBUG)
+        logging.getLogger("kvkeep").filters = [lambda r: self._logged.append(r.getMessage())]
         threading.Thread(target=self._tick, daemon=True).start()
         threading.excepthook = sys.unraisablehook = lambda info: self._crash(info.exc_value)
         logging.getLogger("concurrent.futures").filters = [lambda r: self._crash(r.exc_info[1])]
@@ -32,7 +36,8 @@ class Watch:
         self.board.counts[name][self.seat, row] += amount
 
     def fail(self, kind, details, amount=1):
-        self.board.fail(self.seat, self._row, kind, details, amount)
+        story = "\n  ".join([details, "Its last log messages:", *self._logged.copy()])
+        self.board.fail(self.seat, self._row, kind, story, amount)
 
     @contextmanager
     def timing(self, row, call):
