@@ -7,6 +7,7 @@ from kvkeep.cache.namespaces import Namespaces
 from kvkeep.cache.runtime import Runtime
 from kvkeep.identity.chain import Chain
 from kvkeep.layout.groups import Kind, hit_step, longest_hit
+from kvkeep.metrics.differences import differences
 from kvkeep.metrics.events import Miss, Reason
 from kvkeep.tiers.remote.tier import RemoteTier
 
@@ -64,8 +65,8 @@ def _cause(runtime: Runtime, own: Namespaces, chain: Chain, hit: int) -> tuple[R
     if gap * size >= hit + hit_step(own.layout):
         detail = f"is stored to token {gap * size}, but with no window or state to go on from"
         return Reason.NO_SNAPSHOT, detail
-    if differences := _nearest_other(runtime, own, chain, (gap + 1) * size):
-        return Reason.OTHER_IDENTITY, f"is stored under {differences}"
+    if unlike := _nearest_other(runtime, own, chain, (gap + 1) * size):
+        return Reason.OTHER_IDENTITY, f"is stored under {unlike}"
     if runtime.remote and not runtime.remote.link.up:
         return Reason.TOO_SLOW, _LOSSES[Reason.TOO_SLOW]
     if gap and runtime.is_continued(keys[lead][gap - 1]):
@@ -82,11 +83,9 @@ def _nearest_other(runtime: Runtime, own: Namespaces, chain: Chain, end: int) ->
     candidates: list[list[str]] = []
     for index in np.flatnonzero(runtime.stored(keys)):
         theirs = known[others[index]].description["identity"]
-        names = [n for n in own.identity | theirs if own.identity.get(n) != theirs.get(n)]
+        names = differences(own.identity, theirs)
         if {"name", "weights"} <= set(names):
             continue  # simply another model, such as this one's draft
-        if "dtype" in names and "layout" in names:
-            names.remove("layout")  # which follows from the dtype
         candidates.append([f"{n} {theirs.get(n)!r} (here {own.identity.get(n)!r})" for n in names])
     nearest = min(candidates, key=len) if candidates else []
     return ", ".join(nearest)

@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvkeep.cli.common import printable
+from kvkeep.metrics.differences import differences
 
 _UNLIMITED_WIDTH = 10_000
 _ALWAYS_SHOWN = ("weights", "dtype")
@@ -69,9 +70,7 @@ def span(seconds: float) -> str:
 
 def identity_label(identity: Mapping[str, object], peers: Iterable[Mapping[str, object]]) -> str:
     """Its weights and dtype, and whatever else sets it apart from a model's other identities."""
-    differing = {name for peer in peers for name in identity if peer.get(name) != identity[name]}
-    if "dtype" in differing:
-        differing.discard("layout")  # which follows from the dtype
+    differing = {name for peer in peers for name in differences(identity, peer)}
     shown = (name for name in identity if name in differing or name in _ALWAYS_SHOWN)
     fields = (f"{name.removeprefix('config.')} {_shortened(identity[name])}" for name in shown)
     return ", ".join(fields) or "unknown"

@@ -55,7 +55,7 @@ INCIDENTAL = Incidental(
         # In the key through the layout
         disable_hybrid_kv_cache_manager
     """,
-    KernelConfig="*_autotune *_warmup",
+    KernelConfig="*_autotune *_warmup ir_op_priority",
     LoadConfig="""
         download_dir safetensors_* use_tqdm_on_load device pt_load_map_location
         release_weight_page_cache shuffle_safetensors_files
