@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from benchmarks import traffic
@@ -58,7 +59,7 @@ def test_a_request_in_steps_leaves_what_it_would_in_one():
     assert whole.tick == stepped.tick == 2
     assert whole.take_marks(range(90)) == stepped.take_marks(range(90))
     states = [Forecast().after(history.take_events()).state for history in (whole, stepped)]
-    assert states[0] == states[1]
+    assert np.frombuffer(states[0]) == pytest.approx(np.frombuffer(states[1]))
 
 
 @pytest.mark.parametrize("state", [b"short", b"\xff" * len(Forecast().state)], ids=["cut", "nan"])

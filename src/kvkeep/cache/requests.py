@@ -4,10 +4,9 @@ Unless the engine names its requests, a lookup or a load begins one, and a save 
 whose last block it passes. So chunked prefill and generated tokens count once.
 """
 
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,13 +14,17 @@ from kvkeep.arrays import Keys, as_keys
 from kvkeep.cache.job import Place
 from kvkeep.cache.namespaces import Namespaces
 from kvkeep.faults import Faults
+from kvkeep.layout.groups import Kind
 from kvkeep.policy.history import observe
 from kvkeep.policy.outlook import Outlook
 from kvkeep.policy.visit import Visit
 from kvkeep.tiers.history import HistoryFile
 from kvkeep.tiers.use import Use, new_stamp
 
-_MOST_OPEN, _MOST_IN_PARTS = 1024, 32  # requests that may yet take another step
+_MOST_OPEN, _MOST_IN_PARTS = 1024, 32  # requests
+_MOST_KEYS = 1 << 20
+
+T = TypeVar("T")
 
 
 class Step(NamedTuple):
@@ -67,11 +70,33 @@ class Step(NamedTuple):
 class _Request:
     visit: Visit
     stamp: int = 0
-    outlook: Outlook = field(default_factory=Outlook)
-    parts: list[Keys] = field(default_factory=list)
 
 
-_Open = OrderedDict[Hashable, _Request]
+class _InParts(NamedTuple):
+    request: _Request
+    outlook: Outlook
+    parts: list[Keys]
+
+
+class _Open(Generic[T]):
+    """The latest requests, which may yet take another step. The longer they are, the fewer."""
+
+    def __init__(self, most: int) -> None:
+        self.requests: dict[Hashable, T] = {}
+        self._weights: dict[Hashable, int] = {}
+        self._least_weight, self._total = _MOST_KEYS // most, 0
+
+    def put(self, name: Hashable, request: T, visit: Visit) -> None:
+        self.drop(name)
+        weight = max(len(visit.keys), self._least_weight)
+        while self.requests and self._total + weight > _MOST_KEYS:
+            self.drop(next(iter(self.requests)))
+        self.requests[name], self._weights[name] = request, weight
+        self._total += weight
+
+    def drop(self, name: Hashable) -> None:
+        self.requests.pop(name, None)
+        self._total -= self._weights.pop(name, 0)
 
 
 class Requests:
@@ -79,42 +104,40 @@ class Requests:
 
     def __init__(self, history: HistoryFile | None, lru: bool, faults: Faults) -> None:
         self._history, self._lru, self._faults = history, lru, faults
-        self._by_end: _Open = OrderedDict()
-        self._by_place: _Open = OrderedDict()
-        self._by_name: _Open = OrderedDict()
+        self._by_end, self._by_name = _Open[_Request](_MOST_OPEN), _Open[_Request](_MOST_OPEN)
+        self._by_place = _Open[_InParts](_MOST_IN_PARTS)
 
     @property
     def any_open(self) -> bool:
-        return bool(self._by_end)
+        return bool(self._by_end.requests)
 
     def begin(self, step: Step) -> None:
         """Ends the requests that this chain passes."""
-        for end in self._by_end.keys() & step.followed():
-            del self._by_end[end]
+        for end in self._by_end.requests.keys() & step.followed():
+            self._by_end.drop(end)
 
     def use(self, step: Step) -> tuple[Use, Keys | None]:
         """Returns the step's use, and any earlier parts that must now be touched with it."""
         keys, at, stamp, earlier = step.followed(), step.at, step.stamp(), None
+        parts: list[Keys] = []
         if not (at and at.tokens):
             request = self._carried_on(step, keys)
-            request.outlook = self._observe(request.visit, keys[len(request.visit.keys) :])
-            request.parts = []
-        elif known := self._by_place.get(at.stamp):
-            request, outlook = known, self._observe(known.visit, keys)
+            outlook = self._observe(request.visit, keys[len(request.visit.keys) :])
+        elif known := self._by_place.requests.get(at.stamp):
+            request, outlook, parts = known
             # Touching every part each time would cost the square of the prompt's length.
-            if outlook.kinds != request.outlook.kinds:
-                request.outlook, earlier = outlook, np.concatenate(request.parts)
+            if (latest := self._observe(request.visit, keys)).kinds != outlook.kinds:
+                outlook, earlier = latest, np.concatenate(parts)
         else:
             return Use(step.chain, stamp), None
-        use = Use(step.chain, stamp, request.outlook, revises=request.stamp)
+        use, visit = Use(step.chain, stamp, outlook, revises=request.stamp), request.visit
         request.stamp = stamp
         if at:
-            request.parts.append(use.chain)
-            _remember(self._by_place, at.stamp, request, _MOST_IN_PARTS)
+            self._by_place.put(at.stamp, _InParts(request, outlook, [*parts, use.chain]), visit)
         if step.request:
-            _remember(self._by_name, step.name, request, _MOST_OPEN)
-        elif request.visit.keys:
-            _remember(self._by_end, request.visit.keys[-1], request, _MOST_OPEN)
+            self._by_name.put(step.name, request, visit)
+        elif visit.keys:
+            self._by_end.put(visit.keys[-1], request, visit)
         return use, earlier
 
     def close(self) -> None:
@@ -123,19 +146,21 @@ class Requests:
 
     def _carried_on(self, step: Step, keys: list[int]) -> _Request:
         if step.request:
-            passed = [self._by_name.get(step.name)]
+            passed = [self._by_name.requests.get(step.name)]
         else:
-            passed = [self._by_end.get(end) for end in self._by_end.keys() & keys]
+            passed = [self._by_end.requests[end] for end in self._by_end.requests.keys() & keys]
         if request := max(filter(None, passed), key=lambda r: len(r.visit.keys), default=None):
             return request
         layout, namespace = step.own.layout, int(as_keys(step.own.ids[step.lead])[0, 0])
         tokens = layout[step.lead].block_tokens
-        size = sum(group.block_bytes * tokens // group.block_tokens for group in layout)
+        # States are stored only now and then.
+        dense = [group for group in layout if group.kind != Kind.state()] or layout
+        size = sum(group.block_bytes * tokens // group.block_tokens for group in dense)
         return _Request(Visit(tokens, size, namespace))
 
     def _observe(self, visit: Visit, keys: list[int]) -> Outlook:
         if visit.keys:
-            self._by_end.pop(visit.keys[-1], None)
+            self._by_end.drop(visit.keys[-1])
         if self._history and (keys or visit.keys):
             with (
                 self._faults.tolerated("evicting without the policy's history"),
@@ -143,10 +168,3 @@ class Requests:
             ):
                 return replace(observe(history, visit, keys), lru=self._lru)
         return Outlook()
-
-
-def _remember(requests: _Open, key: Hashable, request: _Request, most: int) -> None:
-    requests.pop(key, None)
-    requests[key] = request
-    if len(requests) > most:
-        requests.popitem(last=False)

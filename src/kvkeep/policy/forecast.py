@@ -23,10 +23,10 @@ AGES = np.unique(np.round(2 ** np.arange(0, 15.1, 1 / 3)).astype(np.int64))
 WIDTHS = np.diff(AGES, prepend=0)
 
 _SHAPE = (len(KINDS), len(AGES))
-_FADE = 0.5 ** (ROUND / np.maximum(8192, 4 * AGES))  # old ages take longer to observe
+_FADE = 0.5 ** (ROUND / np.maximum(16384, 4 * AGES))  # old ages take longer to observe
 # Surprise beyond the usual says that the traffic has changed, and the past then fades faster.
 _USUAL, _SHOCK = 20.0, 100.0
-_TRAFFIC_FADE = 0.5 ** (ROUND / 512)
+_TRAFFIC_FADE = 0.5 ** (ROUND / 1024)
 
 
 def _family(traits: str, octaves: int) -> Ints:
@@ -41,23 +41,24 @@ def _family(traits: str, octaves: int) -> Ints:
 _ANY_AGE = 16
 # Each family refines the forecast of those before, and takes so many returns to depart from it.
 _FAMILIES = (
-    (_family("role", 0), 0.25),
+    (_family("role", 2), 0.25),
+    (_family("role", 0), 8),
+    (_family("role gap", 3), 8),
     (_family("role uses", _ANY_AGE), 4),
     (_family("role size", _ANY_AGE), 4),
-    (_family("role gap", 2), 4),
+    (_family("role size", 2), 32),
     (_family("role uses", 1), 32),
-    (_family("role uses gap size", _ANY_AGE), 32),
     (_family("role uses gap size", 0), 64),
 )
 _ROUGH = _family("role", 2)
 
 
 class Event(NamedTuple):
-    """A stretch was left behind, at age 0, or some `share` of it came back at a later age."""
+    """A stretch was left behind, at age 0, or some of it came back at a later age."""
 
     kind: int
     age: int
-    share: float
+    weight: float
     size: int = 0
 
 
@@ -82,15 +83,17 @@ def _surprise(returned: Floats, expected: Floats) -> float:
 
 
 class Forecast:
-    """Never changes. Every stretch counts once whatever its length, as its blocks share a fate."""
+    """Never changes."""
 
     def __init__(self, state: bytes | None = None) -> None:
         """Raises ValueError for a state that is damaged."""
-        size = 3 * math.prod(_SHAPE) + _SHAPE[0] + 1
+        size = 3 * math.prod(_SHAPE) + _SHAPE[0] + 3
         self._state = np.zeros(size) if state is None else np.frombuffer(state, "<f8")
         if len(self._state) != size or not (abs(self._state) < 1e30).all():
             raise ValueError("the forecast is damaged")
-        tables, self._bytes, self._ticks = np.split(self._state, [3 * math.prod(_SHAPE), size - 1])
+        tables, self._bytes, self._totals = np.split(self._state, [3 * math.prod(_SHAPE), size - 3])
+        self._ticks, stretches, weight = np.maximum(self._totals, 1)
+        self._unit = weight / stretches  # evidence is counted in stretches of the usual weight
         self._ageing, self._watched, self._returned = tables.reshape(3, *_SHAPE)
 
     @property
@@ -99,37 +102,38 @@ class Forecast:
 
     def after(self, events: Sequence[Event]) -> "Forecast":
         """The forecast one round later."""
-        kinds, ages, shares, sizes = np.array(events, float).reshape(-1, 4).T
+        kinds, ages, weights, sizes = np.array(events, float).reshape(-1, 4).T
         kinds, bins = kinds.astype(int) % _SHAPE[0], np.digitize(ages, AGES, right=True)
-        left = np.bincount(kinds, shares * (ages == 0), _SHAPE[0])
+        left = np.bincount(kinds, weights * (ages == 0), _SHAPE[0])
         returned = np.zeros(_SHAPE)
         back = (ages > 0) & (bins < len(AGES))
-        np.add.at(returned, (kinds[back], bins[back]), shares[back])
+        np.add.at(returned, (kinds[back], bins[back]), weights[back])
         # The round's stretches are taken to have come evenly.
         ageing = _product(self._ageing, _MOVED[-1]) + np.outer(left, _MOVED[:, 0].mean(0))
         passed = _product(self._ageing, _PASSED[-1]) + np.outer(left, _PASSED[:, 0].mean(0))
         expected = passed * np.diff(self.returns, prepend=0)
-        fade = _FADE * math.exp(-max(_surprise(returned, expected) - _USUAL, 0) / _SHOCK)
+        surprise = _surprise(returned / self._unit, expected / self._unit)
+        fade = _FADE * math.exp(-max(surprise - _USUAL, 0) / _SHOCK)
         parts = (
             ageing,
             self._watched * fade + passed,
             self._returned * fade + returned,
             self._bytes * _TRAFFIC_FADE + np.bincount(kinds, sizes, _SHAPE[0]),
-            self._ticks * _TRAFFIC_FADE + ROUND,
+            self._totals * _TRAFFIC_FADE + (ROUND, np.sign(weights[ages == 0]).sum(), left.sum()),
         )
         return Forecast(b"".join(part.tobytes() for part in parts))
 
     @cached_property
     def traffic(self) -> Floats:
         """By kind, the bytes left behind a request."""
-        traffic: Floats = np.maximum(self._bytes, 0) / max(self._ticks[0], 1)
+        traffic: Floats = np.maximum(self._bytes, 0) / self._ticks
         return traffic
 
     @cached_property
     def returns(self) -> Floats:
         """By kind and age, the share that has come back by then."""
-        returned = np.maximum(self._returned, 0)
-        watched = np.maximum(self._watched, returned)
+        returned = np.maximum(self._returned / self._unit, 0)
+        watched = np.maximum(self._watched / self._unit, returned)
         # Nothing is expected at ages that few stretches have reached.
         rate = np.tile((watched.sum(0) > ROUND) * 0.5 / len(AGES), len(KINDS))
         for cells, doubt in _FAMILIES:

@@ -45,7 +45,7 @@ def observe(history: History, visit: Visit, keys: Sequence[int]) -> Outlook:
     settled = {s for s in visit.stretches if role_of(s.kind) == SHARED}.intersection(before)
     withdrawn = [stretch for stretch in before if stretch not in settled]
     fresh = [stretch for stretch in visit.stretches if stretch not in settled]
-    events = [Event(mark.kind, max(history.tick - mark.tick, 1), mark.share) for _, mark in met]
+    events = [Event(mark.kind, max(history.tick - mark.tick, 1), mark.weight) for _, mark in met]
     events += [_left(visit, stretch, -1) for stretch in withdrawn]
     history.put_events([*events, *(_left(visit, stretch, 1) for stretch in fresh)])
     if withdrawn:
@@ -60,4 +60,5 @@ def observe(history: History, visit: Visit, keys: Sequence[int]) -> Outlook:
 
 
 def _left(visit: Visit, stretch: Stretch, sign: int) -> Event:
-    return Event(stretch.kind, 0, sign, sign * (stretch.stop - stretch.start) * visit.block_bytes)
+    size = (stretch.stop - stretch.start) * visit.block_bytes
+    return Event(stretch.kind, 0, sign * visit.weight(stretch), sign * size)

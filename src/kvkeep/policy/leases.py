@@ -14,7 +14,7 @@ from kvkeep.policy.forecast import AGES, WIDTHS, Forecast
 _LEASES = np.concatenate(([0], AGES))
 _HALVINGS = 14
 _CATCH_UP = 16
-_LEASED_SHARE = 0.95  # of a tier; the rest absorbs bursts, and lengthens every lease a little
+_LEASED_SHARE = 0.98  # of a tier; the rest absorbs bursts, and lengthens every lease a little
 _LEAST_GAIN = 1.01
 _SURE_SHARE = 1 / 16
 

@@ -23,8 +23,8 @@ class Mark(NamedTuple):
     """The request that last passed, by the policy's clock."""
     kind: int
     uses: int
-    share: float
-    """How much of its stretch lies between the mark before and this one."""
+    weight: float
+    """That of the part of its stretch between the mark before and this one."""
     near_end: bool
     """Whether a request that comes this far continues that request."""
 
@@ -77,17 +77,21 @@ class Visit:
         """From 0 to 1. Shards draw alike, since a hit needs them all."""
         return (self.keys[block] ^ self.namespace) * _GOLDEN % 2**64 / 2**64
 
+    def weight(self, stretch: Stretch) -> float:
+        """How much a stretch teaches. Hits count by the token, but its tokens share one fate."""
+        return math.sqrt((stretch.stop - stretch.start) * self.block_tokens)
+
     def marks(self, stretches: Sequence[Stretch], tick: int) -> dict[int, Mark]:
         """By key, the marks to leave on some of the visit's stretches."""
         own = next((s.start for s in self.stretches if role_of(s.kind) != SHARED), math.inf)
         near_end = (1 - _WHOLE) * own + _WHOLE * len(self.keys)
         marks = {}
-        for start, stop, kind, uses in stretches:
+        for stretch in stretches:
+            start, stop, kind, uses = stretch
+            each = self.weight(stretch) / (stop - start)
             for before, at in itertools.pairwise(_milestones(stop - start)):
-                share = (at - before) / (stop - start)
-                marks[self.keys[start + at - 1]] = Mark(
-                    tick, kind, uses, share, start + at >= near_end
-                )
+                mark = Mark(tick, kind, uses, each * (at - before), start + at >= near_end)
+                marks[self.keys[start + at - 1]] = mark
         return marks
 
 

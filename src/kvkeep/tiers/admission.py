@@ -54,7 +54,7 @@ class Admission:
                 break
             if (taken := self._take(entry, forced=is_pinned)) is None:
                 break
-            place, head, *rest = taken
+            place, head, rest = taken
             waiting += [(entry, is_pinned) for entry in rest]
             allowance.spent += head.size
             self._terms.sure_bytes -= head.size
@@ -66,7 +66,7 @@ class Admission:
         tables.delete(db, self.evicted)
         return placed
 
-    def _take(self, entry: Entry, *, forced: bool) -> tuple[int, *tuple[Entry, ...]] | None:
+    def _take(self, entry: Entry, *, forced: bool) -> tuple[int, Entry, list[Entry]] | None:
         """A place, what of the entry goes there, and any rest."""
         forced = forced or self._terms.sure_bytes > 0 or not self._use.outlook.is_leased
         rest: list[Entry] = []
@@ -82,4 +82,4 @@ class Admission:
                 self._space.give(victim)
                 self.evicted.append(victim)
                 self._last_lease = until
-        return place, entry, *rest
+        return place, entry, rest

@@ -17,7 +17,7 @@ _SCHEMA = """
     CREATE TABLE clock (tick INTEGER, edition INTEGER);
     CREATE TABLE forecast (state BLOB);
     CREATE TABLE events (events TEXT);
-    CREATE TABLE marks (block INTEGER UNIQUE, tick, kind, uses, share, near_end);
+    CREATE TABLE marks (block INTEGER UNIQUE, tick, kind, uses, weight, near_end);
     INSERT INTO forecast VALUES (NULL);
 """
 _MOST_PENDING = 1 << 16  # steps whose events wait for the next lesson
@@ -61,7 +61,7 @@ class _Transaction:
 
     def take_marks(self, keys: Sequence[int]) -> list[tuple[int, Mark]]:
         rows = self._db.run(
-            "SELECT json_group_array(json_array(key, tick, kind, uses, share, near_end)) "
+            "SELECT json_group_array(json_array(key, tick, kind, uses, weight, near_end)) "
             "FROM json_each(?) CROSS JOIN marks ON block = value",
             list(keys),
         )
