@@ -15,6 +15,7 @@ from kvkeep.cache.namespaces import Namespaces
 from kvkeep.cache.runtime import Runtime
 from kvkeep.faults import Faults
 from kvkeep.identity.chain import Chain, Salt
+from kvkeep.identity.sglang_keys import sglang_chain
 from kvkeep.layout.groups import Kind, longest_hit
 from kvkeep.metrics.events import Miss
 from kvkeep.metrics.recorder import Recorder
@@ -92,12 +93,10 @@ class Inspection:
         """Under the identities that hold it, or else all. Returns the tokens pinned and stored."""
         candidates = []
         for own in self._identities(model):
-            if not is_sglang(own.identity):
-                chain = Chain.from_tokens(tokens, own.block_tokens, salt=salt)
-                hit = longest_hit(own.layout, list(map(self._runtime.stored, own.keys(chain))))
-                candidates.append((own, chain, hit == chain.tokens))
-        if not candidates:
-            raise ValueError("SGLang makes its own keys, so its prefixes cannot be pinned")
+            chain_of = sglang_chain if is_sglang(own.identity) else Chain.from_tokens
+            chain = chain_of(tokens, own.block_tokens, salt=salt)
+            hit = longest_hit(own.layout, list(map(self._runtime.stored, own.keys(chain))))
+            candidates.append((own, chain, hit == chain.tokens))
         chosen = [c for c in candidates if c[2]] or candidates
         return max((c.tokens, pinning.pin(self._runtime, own, c, label)) for own, c, _ in chosen)
 

@@ -11,6 +11,8 @@ from kvkeep.inspection import Inspection
 from kvkeep.metrics.events import Compute, Reason
 from kvkeep.policy import pace
 from kvkeep.tiers import files
+from kvkeep.tiers.journal import Errand
+from kvkeep.tiers.remote.shared_folder import SharedFolder
 from tests.engine import MODEL, Engine, prompt
 
 TOKENS = prompt(1, 8)
@@ -59,11 +61,24 @@ def test_a_slow_disk_is_bypassed_for_all_and_probed_later(open_store, folder, di
     assert engine.lookup(TOKENS) == engine.load(TOKENS) == 8
 
 
+def test_a_remote_that_is_slow_to_answer_stops_delaying_misses(open_store, tmp_path, monkeypatch):
+    store = open_store(remote=f"{(tmp_path / 'shared').as_uri()}?timeout=1m")
+    engine, answer = timed_engine(store), threading.Event()
+    link = store._runtime().remote.link
+    monkeypatch.setattr(SharedFolder, "get", lambda _, names: answer.wait() and [None] * len(names))
+    trips = link.round_trips
+    assert [engine.lookup(prompt(seed, 8)) for seed in range(2, 8)] == [0] * 6
+    answer.set()
+    assert link.round_trips == trips + 3
+    assert link.up
+    assert store._runtime().pacer.bypassed(MODEL.name) == ["remote"]
+
+
 def test_memory_is_never_bypassed(open_store):
     store = open_store()
     engine = timed_engine(store)
     for _ in range(3):
-        store._runtime().pacer.note(MODEL.name, "disk", late=True)
+        store._runtime().pacer.note(Errand(MODEL.name, "disk", "load"), late=True)
     assert engine.lookup(TOKENS) == engine.load(TOKENS) == 8
 
 

@@ -11,6 +11,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -22,6 +23,7 @@ import torch
 from kvkeep.cache.job import Lane
 from kvkeep.inspection import snapshot_of
 from kvkeep.metrics.series import Counter
+from kvkeep.policy import pace
 from kvkeep.tiers import files
 
 
@@ -138,6 +140,25 @@ class Scenarios:
                 os._exit(0)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
         assert served(start(), PROMPT, PROMPT) == [0, HIT]
+
+    def test_a_disk_that_is_slower_than_recomputing_is_bypassed(self, start, monkeypatch):
+        def read_file(*args, read=files.read_file):
+            reads.append(args[0])
+            fast_again.wait()
+            return read(*args)
+
+        engine, reads, fast_again = start(), [], threading.Event()
+        served(engine, PROMPT)
+        pacer = engine.store._runtime().pacer
+        monkeypatch.setattr(pacer, "recompute_seconds", lambda *_: 0.001)
+        monkeypatch.setattr(pace, "_SHORTEST_REST", 300)
+        monkeypatch.setattr(files, "read_file", read_file)
+        try:
+            assert served(engine, PROMPT, PROMPT, PROMPT) == [0, 0, 0]
+        finally:
+            fast_again.set()
+        assert reads
+        assert served(engine, PROMPT) == [0]
 
     def test_a_remote_that_dies_is_left_out_and_used_again(self, start, monkeypatch, tmp_path):
         shared, away = tmp_path / "shared", tmp_path / "away"

@@ -56,16 +56,14 @@ class Cache:
         bypassed = runtime.pacer.bypassed(self._own.model)
         masks = [runtime.stored(group_keys, bypassed) for group_keys in keys]
         remote = runtime.remote
-        if (
-            remote
-            and remote.name not in bypassed
-            and longest_hit(self.layout, masks, start) < chain.tokens
-        ):
+        if not remote or remote.name in bypassed:
+            return masks
+        if (at_stake := chain.tokens - longest_hit(self.layout, masks, start)) > 0:
             searches = []
             for lane, mask in zip(self._lanes(runtime, chain), masks, strict=True):
                 owned = np.arange(len(mask)) < start // lane.group.block_tokens
                 searches.append(lane.search(~(mask | owned)))
-            remote.find(searches)
+            runtime.pacer.search(remote, searches, at_stake)
             masks = [mask | search.found for mask, search in zip(masks, searches, strict=True)]
         return masks
 

@@ -17,6 +17,7 @@ from kvkeep.cache.sources import Source
 from kvkeep.layout.groups import longest_hit
 from kvkeep.metrics.series import Counter
 from kvkeep.policy import pace
+from kvkeep.tiers.journal import Errand
 from kvkeep.tiers.remote.tier import RemoteTier
 from kvkeep.tiers.tier import Tier
 from kvkeep.tiers.use import Use
@@ -41,6 +42,7 @@ class Load:
         """Every rank counts its bytes, but only the `leader` counts the tokens."""
         self._leader, self._step, self._bypassed = leader, step, bypassed
         self._stamp = step.stamp()
+        self._awaited = any(lane.mover for lane in lanes)  # a prefetch has none
         self._served: dict[str, list[Part]] = {}
         self._runtime, self._lanes, self._start = runtime, lanes, start
         self._written = {lane: np.zeros(len(lane.keys), bool) for lane in lanes}
@@ -110,7 +112,11 @@ class Load:
 
     def _search(self, remote: RemoteTier, reachable: dict[Lane, Mask]) -> list[Part]:
         searches = {ln: ln.search(self._sought(remote.name, ln, k)) for ln, k in reachable.items()}
-        remote.find(list(searches.values()), recall=True)
+        if self._awaited:
+            at_stake = self._longest_hit(self._wanted) - self._longest_hit(reachable)
+            self._runtime.pacer.search(remote, list(searches.values()), at_stake, recall=True)
+        else:
+            remote.find(list(searches.values()), recall=True)
         parts = []
         for lane, search in searches.items():
             for slot, row, at, length in search.hits:
@@ -156,16 +162,16 @@ class Load:
         began = time.monotonic()
         for part in parts:
             self._tries[tier, part.lane][part.span] -= 1
-        # A hit ends where this tier fails it. Nobody waits for a prefetch, which has no mover.
+        # A hit ends where this tier fails it.
         first = max(min(part.start * part.lane.group.block_tokens for part in parts), self._start)
         at_stake = self._length - (first if lane.group.kind.reach is None else self._start)
-        recompute = runtime.pacer.recompute_seconds(lane.shelf.model, at_stake) or math.inf
-        deadline = began + pace.deadline(recompute) if lane.mover else math.inf
+        recompute = runtime.pacer.recompute_seconds(lane.shelf.model, at_stake)
+        deadline = began + pace.deadline(recompute) if self._awaited else math.inf
         use = Use(self._step.head(self._length).chain, self._stamp)  # it cannot wait for an outlook
         restored, cut = read_through(runtime, source, parts, use, deadline)
-        if lane.mover:
+        if self._awaited:
             late = cut or pace.is_late(time.monotonic() - began, recompute)
-            runtime.pacer.note(lane.shelf.model, tier, late=late)
+            runtime.pacer.note(Errand(lane.shelf.model, tier, "load"), late=late)
         if cut:  # trying again would only be later still
             self._bypassed = {*self._bypassed, tier}
         for part in filter(None, restored):

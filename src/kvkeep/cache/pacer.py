@@ -1,13 +1,16 @@
 """Load or recompute, from what all processes of a store have measured."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from kvkeep.faults import Faults
 from kvkeep.metrics.series import Counter
-from kvkeep.policy.pace import Bypass
-from kvkeep.tiers.journal import Journal
+from kvkeep.policy import pace
+from kvkeep.tiers.journal import Errand, Journal
+from kvkeep.tiers.remote.search import Search
+from kvkeep.tiers.remote.tier import RemoteTier
 from kvkeep.workers import Workers
 
 _FRESH = 0.5  # seconds
@@ -20,30 +23,41 @@ class Pacer:
         """A `patient` one always waits for a load."""
         self._journal, self._faults, self._patient = journal, faults, patient
         self._token_seconds: dict[str, float] = {}
-        self._bypasses: dict[tuple[str, str], Bypass] = {}
+        self._bypasses: dict[Errand, pace.Bypass] = {}
         self._thread, self._asked = Workers("pace", 1), -_FRESH
 
-    def recompute_seconds(self, model: str, tokens: int) -> float | None:
-        """None until the model's prefill has been timed."""
+    def recompute_seconds(self, model: str, tokens: int) -> float:
+        """Infinite until the model's prefill has been timed."""
         self.refresh_soon()
         each = None if self._patient else self._token_seconds.get(model)
-        return each and each * tokens
+        return each * tokens if each else math.inf
 
     def bypassed(self, model: str) -> list[str]:
         """The tiers that are not to be asked now."""
         self.refresh_soon()
         now, known = time.time(), [] if self._patient else list(self._bypasses.items())
-        return [tier for (name, tier), bypass in known if name == model and bypass.holds(now)]
+        return sorted({e.tier for e, bypass in known if e.model == model and bypass.holds(now)})
 
-    def note(self, model: str, tier: str, *, late: bool) -> None:
-        before = self._bypasses.get((model, tier), Bypass())
+    def search(
+        self, remote: RemoteTier, searches: Sequence[Search], tokens: int, *, recall: bool = False
+    ) -> None:
+        """Looks for as long as the `tokens` that it might find are worth."""
+        model, began, trips = searches[0].shelf.model, time.monotonic(), remote.link.round_trips
+        recompute = self.recompute_seconds(model, tokens)
+        remote.find(searches, recall=recall, patience=pace.deadline(recompute))
+        if remote.link.round_trips != trips:
+            late = pace.is_late(time.monotonic() - began, recompute)
+            self.note(Errand(model, remote.name, "lookup"), late=late)
+
+    def note(self, errand: Errand, *, late: bool) -> None:
+        before = self._bypasses.get(errand, pace.Bypass())
         if self._patient or (after := before.after(late, time.time())) == before:
             return
-        self._bypasses[model, tier] = after
+        self._bypasses[errand] = after
         if after.until:
-            cause = f"loads of {model} take longer than recomputing; it is probed again later"
-            self._faults.report(f"the {tier} tier is bypassed", cause)
-        self._later(partial(self._journal.set_bypass, model, tier, after))
+            cause = f"{errand.operation}s for {errand.model} take longer than recomputing"
+            self._faults.report(f"the {errand.tier} tier is bypassed; it is probed later", cause)
+        self._later(partial(self._journal.set_bypass, errand, after))
 
     def refresh(self) -> None:
         """Raises OSError."""

@@ -23,7 +23,7 @@ _SCHEMA = """
     CREATE TABLE counters (name TEXT, labels TEXT, value REAL, PRIMARY KEY (name, labels));
     CREATE TABLE models (namespace TEXT UNIQUE, model TEXT);
     CREATE TABLE requests (request TEXT);
-    CREATE TABLE bypasses (model TEXT, tier TEXT, strikes, until, PRIMARY KEY (model, tier));
+    CREATE TABLE bypasses (errand TEXT PRIMARY KEY, strikes, until);
     CREATE TABLE losses (block INTEGER UNIQUE, reason TEXT)
 """
 
@@ -33,6 +33,14 @@ class Known(NamedTuple):
 
     name: str
     description: Any
+
+
+class Errand(NamedTuple):
+    """What a tier may be too slow for."""
+
+    model: str
+    tier: str
+    operation: str
 
 
 class Request(NamedTuple):
@@ -86,13 +94,12 @@ class Journal:
         blocks = keys[:, 0].tolist()
         return dict(self._rows(lambda at, why: (at, Reason(why)), "key, reason", source, blocks))
 
-    def bypasses(self) -> dict[tuple[str, str], Bypass]:
-        """By model and tier."""
-        return dict(self._rows(_bypass, "json(model), tier, strikes, until", "bypasses"))
+    def bypasses(self) -> dict[Errand, Bypass]:
+        return dict(self._rows(_bypass, "json(errand), strikes, until", "bypasses"))
 
-    def set_bypass(self, model: str, tier: str, bypass: Bypass) -> None:
+    def set_bypass(self, errand: Errand, bypass: Bypass) -> None:
         with self._database.writing() as db:
-            db.run("REPLACE INTO bypasses VALUES (?, ?, ?, ?)", json.dumps(model), tier, *bypass)
+            db.run("REPLACE INTO bypasses VALUES (?, ?, ?)", json.dumps(errand), *bypass)
 
     def close(self) -> None:
         self._database.disconnect()
@@ -158,8 +165,8 @@ def _known(namespace: str, model: list[Any]) -> tuple[bytes, Known]:
     return bytes.fromhex(namespace), Known(str(name), description | {"identity": identity})
 
 
-def _bypass(model: str, tier: str, strikes: int, until: float) -> tuple[tuple[str, str], Bypass]:
-    return (model, tier), Bypass(int(strikes), float(until))
+def _bypass(errand: list[str], strikes: int, until: float) -> tuple[Errand, Bypass]:
+    return Errand(*map(str, errand)), Bypass(int(strikes), float(until))
 
 
 def _dump(time: float, model: str, prefill: Prefill) -> str:

@@ -67,13 +67,20 @@ class Link:
             raise
 
     def ask(
-        self, task: Callable[[Sequence[T]], list[R]], items: Sequence[T], deadline: float
+        self,
+        task: Callable[[Sequence[T]], list[R]],
+        items: Sequence[T],
+        since: float,
+        wanted_for: float,
     ) -> list[R]:
-        """One round trip for all `items`, for a request that waits. Raises OSError."""
+        """One round trip for all `items`, for a request that has waited `since`. Raises OSError.
+
+        An answer is `wanted_for` so many seconds. Only missing the timeout is a fault.
+        """
         self.round_trips += 1
         calls = self._spread(self._callers, task, items)
-        if wait(calls, deadline - time.monotonic()).not_done:
-            self._give_up(calls)
+        if wait(calls, since + min(wanted_for, self.timeout) - time.monotonic()).not_done:
+            self._give_up(calls, at_fault=self.timeout <= wanted_for)
         return [result for call in calls for result in call.result()]
 
     def tend(self, task: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
@@ -125,11 +132,12 @@ class Link:
         batches = (items[start : start + step] for start in range(0, len(items), step))
         return [workers.submit(self.call, task, batch) for batch in batches]
 
-    def _give_up(self, calls: Sequence[Future[Any]]) -> None:
+    def _give_up(self, calls: Sequence[Future[Any]], *, at_fault: bool = True) -> None:
         for call in calls:
             call.cancel()
         error = TimeoutError(f"no answer within {self.timeout:g} s")
-        self.fail(error)
+        if at_fault:
+            self.fail(error)
         raise error
 
     def _reconnect(self) -> None:

@@ -1,6 +1,7 @@
 """The remote tier. Here a remote's fault turns into a miss."""
 
 import itertools
+import math
 import secrets
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -44,19 +45,23 @@ class RemoteTier:
         self._lost: Recent[int, bool] = Recent(3600)
 
     def find(
-        self, searches: Sequence[Search], *, recall: bool = False, thorough: bool = False
+        self,
+        searches: Sequence[Search],
+        *,
+        recall: bool = False,
+        thorough: bool = False,
+        patience: float = math.inf,
     ) -> bool:
         """Says whether the remote answered. To `recall` is to trust what was seen a moment ago."""
         if not self.link.up:
             return False
         began, known = time.monotonic(), set[int]()
-        deadline = began + self.link.timeout
         for search in searches if recall else ():
             seen = filter(None, self._seen.get(_each(search.keys[search.sought])))
             self._learn(search, list({slot.id: slot for slot in seen}.values()), known)
         try:
             for probes in rounds(searches, batched=self._backend.batch > 1, thorough=thorough):
-                self._probe(probes, known, deadline)
+                self._probe(probes, known, began, patience)
         except OSError as error:
             if isinstance(error, TimeoutError):
                 lacking = (search.keys[search.sought & ~search.found] for search in searches)
@@ -164,13 +169,15 @@ class RemoteTier:
     def close(self) -> None:
         self.link.close()
 
-    def _probe(self, probes: dict[Search, Mask], known: set[int], deadline: float) -> None:
+    def _probe(
+        self, probes: dict[Search, Mask], known: set[int], since: float, patience: float
+    ) -> None:
         asked = {}
         for search, blocks in probes.items():
             asked[search] = search.shelf.signposts(search.keys[blocks & ~search.asked])
             search.asked |= blocks
         if everything := list(itertools.chain(*asked.values())):
-            notes = iter(self.link.ask(self._backend.get, everything, deadline))
+            notes = iter(self.link.ask(self._backend.get, everything, since, patience))
             for search, own in asked.items():
                 for name, note in zip(own, notes, strict=False):
                     if note:

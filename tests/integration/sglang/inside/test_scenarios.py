@@ -1,8 +1,11 @@
 import pytest
 import torch
-from sglang.srt.mem_cache.utils import get_hash_str
+from sglang.srt.mem_cache.utils import get_hash_str, storage_namespace_seed
 
-from tests.engines.scenarios import Scenarios
+from kvkeep.identity.chain import Chain
+from kvkeep.identity.sglang_keys import sglang_chain
+from kvkeep.inspection import Inspection
+from tests.engines.scenarios import HIT, PROMPT, Scenarios, served
 from tests.integration.sglang.inside import parts
 
 PAGE = 16
@@ -31,3 +34,20 @@ class TestSGLang(Scenarios):
     @pytest.fixture
     def start(self):
         return Engine
+
+
+@pytest.mark.parametrize("salt", [None, "ténant"])
+def test_commands_make_the_keys_that_sglang_does(salt):
+    keys = get_hash_str(PROMPT[:HIT], storage_namespace_seed(None, salt), PAGE)
+    expected = Chain.from_keys(map(str.encode, keys), PAGE)
+    assert (sglang_chain(PROMPT, PAGE, salt).hashes == expected.hashes).all()
+
+
+def test_a_pinned_prefix_stays(monkeypatch):
+    monkeypatch.setenv("KVKEEP_TTL", "0.001")
+    engine = Engine()
+    engine.store.flush()
+    with Inspection() as inspection:
+        (model,) = inspection.models()
+        assert inspection.pin(model, PROMPT[:64], None, "head") == (64, 0)
+    assert served(engine, PROMPT, PROMPT) == [0, 64]
