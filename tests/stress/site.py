@@ -1,6 +1,7 @@
 """Where a run takes place: a small disk that can fill, shared memory, and a remote."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -31,6 +32,8 @@ class Site(NamedTuple):
 
 def can_mount():
     """Any user can, in a namespace of their own, unless a container or the kernel forbids it."""
+    if not shutil.which(_UNSHARE[0]):
+        return False
     command = [*_UNSHARE, "mount", "-t", "tmpfs", "tmpfs", tempfile.gettempdir()]
     return not subprocess.run(command, capture_output=True, check=False).returncode
 

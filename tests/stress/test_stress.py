@@ -3,10 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.stress.site import can_mount
 from tests.stress.summary import Sample, growth
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the tool reads /proc")
 def test_a_round_of_every_fault_ends_with_no_wrong_byte_hang_or_leak():
     command = [sys.executable, "-m", "tests.stress", "--minutes", "0.06", "--seed", "0"]
     root = Path(__file__).parents[2]
