@@ -174,7 +174,11 @@ class _Connection:
     def connect(self) -> sqlite3.Connection:
         _check_library()
         connection = sqlite3.connect(
-            self._uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True
+            self._uri,
+            timeout=self._timeout,
+            isolation_level=None,
+            check_same_thread=False,
+            uri=True,
         )
         # Nothing is synced: an index is rebuilt when lost, and never vouches for a file's bytes.
         connection.executescript(
