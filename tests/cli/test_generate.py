@@ -130,9 +130,12 @@ def test_speculation_that_drafts_nothing_has_no_figures(generate):
     assert "no tokens were drafted" in result.stderr
 
 
-def test_a_recurrent_model_is_refused_for_speculation(generate, folder):
-    tiny("falcon_h1").save_pretrained(folder)
-    assert "cannot speculate" in generate("--prompt-lookup", "Hi").stderr
+def test_a_recurrent_model_speculates_uncached_or_is_refused(generate, folder):
+    """Which it is depends on the version of Transformers."""
+    (model := tiny("falcon_h1")).save_pretrained(folder)
+    refused = hasattr(model, "_is_stateful")
+    expected = "cannot speculate" if refused else "verifies drafts with recurrent layers"
+    assert expected in generate("--prompt-lookup", "Hi").stderr
 
 
 def test_an_interrupted_answer_keeps_the_prompt(generate, monkeypatch):

@@ -25,7 +25,7 @@ from kvkeep.tiers.folder import Folder
 from kvkeep.tiers.region import CHUNK, Region
 from kvkeep.tiers.remote.link import Link
 
-ENGINES = {"transformers": ">=5.19,<6", "vllm": ">=0.32,<0.37", "sglang": ">=0.5.23,<0.6"}
+ENGINES = {"transformers": ">=5.19,<5.28", "vllm": ">=0.32,<0.37", "sglang": ">=0.5.23,<0.6"}
 
 _TRIAL_BYTES = 64 << 20
 _LITTLE_ROOM = 1 << 30

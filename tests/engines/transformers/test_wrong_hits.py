@@ -113,6 +113,14 @@ def test_a_tensor_inside_any_object_on_a_module_is_in_the_key(holder, store):
     assert cached(model, handle) == 0
 
 
+def test_a_replaced_forward_of_an_unregistered_module_is_in_the_key():
+    model, hidden = tiny(), torch.nn.Identity()
+    keys(model).functions = {"rotary": hidden}  # as the `kernels` package keeps them
+    before = Identity(model).read()
+    hidden.forward = types.MethodType(torch.nn.Tanh.forward, hidden)
+    assert Identity(model).read() != before
+
+
 def test_an_opaque_object_on_a_module_runs_uncached(store):
     model = tiny()
     keys(model).noise = torch.Generator()
@@ -235,6 +243,22 @@ def test_a_models_own_code_is_known_by_its_content(store):
         torch.manual_seed(0)
         model = module.LlamaForCausalLM(tiny().config).eval()
         assert cached(model, kvkeep.attach(model, store)) == expected
+
+
+STEERING = torch.nn.PReLU()
+
+
+class Steered(torch.nn.Module):
+    def forward(self, x):
+        return STEERING(x)
+
+
+def test_a_global_module_that_a_forward_calls_is_in_the_key():
+    model = tiny()
+    model.model.layers[0].mlp.act_fn = Steered()
+    before = Identity(model).read()
+    STEERING.weight.data.add_(1)
+    assert Identity(model).read() != before
 
 
 def test_autocast_has_kv_of_its_own(store):

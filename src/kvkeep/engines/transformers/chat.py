@@ -87,7 +87,10 @@ def answer(
 def load_model(name: str) -> Any:
     with _loading(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, output_loading_info=True, ignore_mismatched_sizes=True
+            name,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            use_kernels=False,  # a model with kernels from the hub would run uncached
         )
     model, report = loaded
     # Transformers fills these with random numbers.
@@ -140,7 +143,7 @@ def _drafting(
         return {}
     draft = None if draft_name is None else load_model(draft_name)
     for own in (model, draft):
-        if own is not None and own._is_stateful:
+        if own is not None and getattr(own, "_is_stateful", False):  # 5.27 can rewind such state
             raise ChatError(f"{own.name_or_path} has recurrent state, so it cannot speculate")
     if draft is None:
         return {"prompt_lookup_num_tokens": _LOOKUP_TOKENS}

@@ -1,9 +1,12 @@
 """The code that a module runs, with the globals and class attributes that it names."""
 
+import inspect
 import sysconfig
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
+
+from torch import nn
 
 from kvkeep.engines.transformers.values import Values, name_in_code
 
@@ -19,6 +22,10 @@ def code_of(start: Any, kind: type, values: Values) -> object:
     found: list[object] = []
     functions = [start]
     for function in functions:  # which grows
+        if isinstance(function, nn.Module):  # the `kernels` package wraps functions in these
+            found.append(values.plain(function))
+            functions += _run_by(function)
+            continue
         if not isinstance(function, FunctionType):
             found.append(name_in_code(function))
             continue
@@ -34,6 +41,12 @@ def code_of(start: Any, kind: type, values: Values) -> object:
             elif own and not isinstance(value, property):
                 found.append((name, values.plain(value)))
     return found
+
+
+def _run_by(module: nn.Module) -> list[Any]:
+    forward = type(module).forward
+    enclosed = inspect.getclosurevars(forward).nonlocals.values()
+    return [forward, *filter(inspect.isfunction, enclosed)]
 
 
 def _is_installed(function: FunctionType) -> bool:

@@ -84,6 +84,10 @@ def _describe(
     """A module's class and settings, such as an adapter's scaling. Collects what else it holds."""
     own = vars(module)
     _check_hooks(name or "the model", own)
+    if "_kernel_repo" in own:
+        raise UncacheableError(
+            "the model runs kernels from the hub: load it with use_kernels=False"
+        )
     if "forward" in own and not _only_moves_tensors(module):
         raise UncacheableError(f"the forward method of {name or 'the model'} was replaced")
     # It counts its calls, so even a probe would change what the draft computes.

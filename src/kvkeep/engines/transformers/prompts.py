@@ -12,7 +12,7 @@ from kvkeep.engines.transformers.reuse import UncacheableError
 from kvkeep.identity.chain import Chain
 
 BLOCK_TOKENS = 16
-CACHE_ARGUMENTS = ("past_key_values", "cache_params")
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # by version and kind of model
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _PER_TOKEN = ("input_ids", "position_ids", "cache_position", *_TOKEN_TYPES)

@@ -27,6 +27,7 @@ _INCIDENTAL = frozenset(vars(nn.Module())) | {
     *("_compiled_call", "_last_compile_config", "_cache", "all_tied_weights_keys", "use_cache"),
     *("dtype", "rope_deltas", "_experts_implementation_internal"),  # set while loading or decoding
     *("forward", "_old_forward", "_hf_hook"),  # Accelerate's, which move tensors between devices
+    *("_use_kernels", "_kernels_mode"),  # a kernel that is in use shows as a replaced `forward`
     "_attn_implementation_internal",  # which has a key of its own
 }
 SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -107,7 +108,8 @@ def _parts(value: Any) -> object:
         case re.Pattern():
             return value.pattern, value.flags
         case nn.Module():
-            return kind, settings_of(value), value._parameters, value._buffers, value._modules
+            held = settings_of(value), value._parameters, value._buffers, value._modules
+            return kind, vars(value).get("forward"), *held
         case _ if isinstance(value, _INERT):
             return kind
         case _ if hasattr(value, "__dict__") or hasattr(value, "__slots__"):
