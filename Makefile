@@ -38,7 +38,7 @@ gpu-check:
 	$(RUN) -m benchmarks gpu
 	$(RUN) -m benchmarks gpu_transformers
 
-.venv/.ready: envs/dev.txt
+.venv/.ready: envs/dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement $< --editable .
 	touch $@
@@ -55,7 +55,7 @@ test-integration: .envs/prometheus/.ready
 	touch $@
 
 # The engines and the peers, each with its own pins, apart from the development set.
-.envs/%/.ready: envs/%.txt
+.envs/%/.ready: envs/%.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-deps --no-compile --requirement $< --editable .
 	touch $@
