@@ -1,6 +1,7 @@
 """The ledger, the journal and the history, with bytes changed that SQLite may not notice."""
 
 import functools
+import gc
 import logging
 import shutil
 import struct
@@ -39,6 +40,7 @@ def databases(changes):
         data[used[at % len(used)]] = value
         data.tofile(path)
 
+    gc.collect()  # or closed stores would pile up to libFuzzer's limit on memory
     _serve(folder)
     with Inspection(folder) as inspection:
         inspection.check(fix=True, advance=int)
@@ -54,6 +56,7 @@ def _sound_store():
     torch.set_num_threads(1)
     for _ in range(6):  # enough requests for the policy to learn from
         _serve(Path("sound"))
+    gc.freeze()
     return Path("sound")
 
 

@@ -117,7 +117,7 @@ def test_rows_lost_in_a_power_cut_come_back_a_little_with_each_save(
     monkeypatch.setattr(adoption, "_SWEPT_AT_ONCE", 1)
     reopened = open_store(memory=0, disk=DISK)
     reopened.flush()
-    assert len(list(folder.rglob("*.tmp"))) == 2
+    assert len(list(folder.rglob("*.tmp"))) == 3
     engine = Engine(reopened)
     for seed in range(3, 16):
         engine.save(prompt(seed, 1))

@@ -24,6 +24,10 @@ def adopt_all(index: Index, folder: Folder) -> None:
     index.note_complete()
 
 
+def is_one_sweep(index: Index) -> bool:
+    return sum(entries for _, entries, _ in index.usage()) < _SWEPT_AT_ONCE
+
+
 def sweep_some(index: Index, folder: Folder) -> bool:
     """Looks through the next few shards that are due, and says whether more are."""
     if not (due := index.unswept[:SHARDS]):

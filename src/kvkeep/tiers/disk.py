@@ -228,7 +228,10 @@ class DiskTier(Tier):
             index.reclaim_ownerless()
             if not index.complete:
                 adoption.adopt_all(index, self.folder)
-            self._sweep(index)
+            if adoption.is_one_sweep(index):
+                self._sweep(index)
+            else:  # a process that only looks should not pay for it
+                self._sweeping = bool(index.unswept)
             while index.trim(lambda quota: quota.exceeded):
                 self._recycle()
             self._recycle()
@@ -236,7 +239,7 @@ class DiskTier(Tier):
         self._behind = True
 
     def _sweep(self, index: Index) -> None:
-        """Looks through a few shards now and a few with each save, so that no caller waits long."""
+        """Looks through a few shards with each save, so that no caller waits long."""
         self._sweeping = True  # if this fails
         with self._tolerating():
             self._sweeping = adoption.sweep_some(index, self.folder)
