@@ -7,6 +7,7 @@ of tokens that it reused.
 
 import errno
 import logging
+import math
 import os
 import random
 import shutil
@@ -21,6 +22,7 @@ import pytest
 import torch
 
 from kvkeep.cache.job import Lane
+from kvkeep.cache.pacer import Pacer
 from kvkeep.inspection import snapshot_of
 from kvkeep.metrics.series import Counter
 from kvkeep.policy import pace
@@ -64,6 +66,8 @@ class Scenarios:
     @pytest.fixture(autouse=True)
     def _disk_only(self, _isolated_settings, monkeypatch):
         monkeypatch.setenv("KVKEEP_MEMORY", "0")
+        # A tiny model recomputes sooner than a busy machine loads.
+        monkeypatch.setattr(Pacer, "recompute_seconds", lambda *_: math.inf)
 
     @pytest.fixture
     def warnings(self, caplog, monkeypatch):
@@ -149,8 +153,10 @@ class Scenarios:
 
         engine, reads, fast_again = start(), [], threading.Event()
         served(engine, PROMPT)
-        pacer = engine.store._runtime().pacer
-        monkeypatch.setattr(pacer, "recompute_seconds", lambda *_: 0.001)
+        monkeypatch.setattr(Pacer, "recompute_seconds", lambda *_: 0.001)
+        # vLLM's scheduler learns from its worker through the journal: here, at once.
+        monkeypatch.setattr(Pacer, "_later", lambda _, task: task())
+        monkeypatch.setattr("kvkeep.cache.pacer._FRESH", 0)
         monkeypatch.setattr(pace, "_SHORTEST_REST", 300)
         monkeypatch.setattr(files, "read_file", read_file)
         try:
