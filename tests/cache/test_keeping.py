@@ -104,7 +104,8 @@ def test_parts_are_one_request_and_go_from_the_tail(open_store, folder):
     at = cache.resume(chain.head(0))
     for hashes in np.split(chain.hashes, 10):
         part = Chain(hashes, BLOCK_TOKENS)
-        cache.save(part, [Blocks(mover, range(4))], at).result()
+        if cache.save(part, [Blocks(mover, range(4))], at).result() < part.tokens:
+            break  # as SGLang does
         at = at.after(part)
     assert requests_seen(folder) == before + 1
     for seed in range(900, 916):

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -6,7 +8,7 @@ from kvkeep.policy.forecast import Forecast
 from kvkeep.policy.history import observe
 from kvkeep.policy.kinds import ADDED, CONTINUED, SHARED, role_of
 from kvkeep.policy.visit import Visit
-from kvkeep.simulator.replay import Notes, hit_rates
+from kvkeep.simulator.replay import Notes, Trace, hit_rates
 
 
 def gain(kind, requests, blocks):
@@ -29,8 +31,8 @@ def test_it_beats_lru_when_space_is_short(kind, blocks):
 
 
 def test_it_keeps_part_of_a_loop_that_does_not_fit():
-    ours, lru = gain("loop", 2000, 1000)
-    assert lru == 0 < 0.1 < ours
+    ours, lru = gain("loop", 3000, 1000)
+    assert lru == 0 < 0.15 < ours
 
 
 @pytest.mark.parametrize("kind", ["agents", "bursts", "scans"])
@@ -66,3 +68,16 @@ def test_a_request_in_steps_leaves_what_it_would_in_one():
 def test_a_damaged_forecast_is_refused(state):
     with pytest.raises(ValueError):
         Forecast(state)
+
+
+def test_leases_for_earlier_traffic_do_not_starve_what_follows():
+    source = traffic.Source(1)
+    kinds = (traffic.retrieval, traffic.agents)
+    prompts = [prompt for kind in kinds for prompt in itertools.islice(kind(source), 1000)]
+
+    def hits_after_the_shift(policy):
+        traces = (Trace(prompts[:stop], 512, 512) for stop in (1000, 2000))
+        before, after = (hit_rates(trace, policy, [2000 * 512])[0] for trace in traces)
+        return after - before
+
+    assert hits_after_the_shift("default") >= 0.98 * hits_after_the_shift("lru")

@@ -20,7 +20,9 @@ from kvkeep.metrics.events import Reason
 from kvkeep.tiers.entry import ENTRY_BYTES, MAX_BLOCKS, Entry, Slot
 from kvkeep.transfer.mover import Piece
 
-_ENTRIES_A_TIER = 32  # at least, so that a small tier is not evicted in a few large steps
+# An entry stays whole for the sake of any one block, which costs a small tier hits.
+_ENTRIES_A_TIER, _ENTRIES_IN_THE_LAST = 32, 128  # at least
+_SMALL_FILE = 256 << 10  # below this, trailers and trips to the disk cost more
 _WAVE_BYTES = 256 << 20  # reserved and published in one transaction each
 
 # A slow disk holds the engine's blocks for this long at most; then the rest is dropped.
@@ -90,8 +92,7 @@ class Save:
 
     def _pack(self, held: dict[Lane, Mask]) -> list[_Pack]:
         """The blocks that are not `held`, heads first."""
-        budgets = [tier.budget for tier in (self._runtime.memory, self._runtime.disk) if tier]
-        size = min([ENTRY_BYTES, *(budget // _ENTRIES_A_TIER for budget in budgets)])
+        size = self._entry_bytes()
         packs = []
         for lane in self._lanes:
             group, before_first = lane.group, self._at.parent ^ as_keys(lane.namespace)
@@ -110,6 +111,15 @@ class Save:
                     )
                     packs.append(_Pack(lane, span, entry))
         return sorted(packs, key=lambda pack: pack.entry.depth)
+
+    def _entry_bytes(self) -> int:
+        memory, disk = tiers = self._runtime.tiers
+        sizes = [ENTRY_BYTES, *(tier.budget // _ENTRIES_A_TIER for tier in tiers if tier)]
+        if disk:
+            sizes.append(max(disk.budget // _ENTRIES_IN_THE_LAST, _SMALL_FILE))
+        elif memory:
+            sizes.append(memory.budget // _ENTRIES_IN_THE_LAST)
+        return min(sizes)
 
     def _write_from_memory(self, keys: Keys) -> None:
         """Repairs the disk's copy of what only memory holds."""

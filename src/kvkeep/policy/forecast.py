@@ -25,8 +25,8 @@ WIDTHS = np.diff(AGES, prepend=0)
 _SHAPE = (len(KINDS), len(AGES))
 _FADE = 0.5 ** (ROUND / np.maximum(16384, 4 * AGES))  # old ages take longer to observe
 # Surprise beyond the usual says that the traffic has changed, and the past then fades faster.
-_USUAL, _SHOCK = 20.0, 100.0
-_TRAFFIC_FADE = 0.5 ** (ROUND / 1024)
+_USUAL, _SHOCK, _UPHEAVAL = 20.0, 100.0, 50.0
+_TRAFFIC_FADE = 0.5 ** (ROUND / 512)
 
 
 def _family(traits: str, octaves: int) -> Ints:
@@ -74,12 +74,13 @@ _MOVED, _PASSED = _ageing()
 _product = partial(np.einsum, "ka,a...->k...")  # `@` would wake BLAS's threads beside an engine
 
 
-def _surprise(returned: Floats, expected: Floats) -> float:
-    """The Poisson deviance of a round's returns, by role and rough age."""
+def _surprise(returned: Floats, expected: Floats) -> tuple[float, float]:
+    """The Poisson deviance of a round's returns: in all, and where they beat the forecast."""
     seen, due = (
         np.bincount(_ROUGH, np.maximum(table, 0).ravel()) + 0.5 for table in (returned, expected)
     )
-    return float(2 * (seen * np.log(seen / due) - seen + due).sum())
+    deviance = 2 * (seen * np.log(seen / due) - seen + due)
+    return float(deviance.sum()), float(deviance[seen > due].sum())
 
 
 class Forecast:
@@ -87,13 +88,15 @@ class Forecast:
 
     def __init__(self, state: bytes | None = None) -> None:
         """Raises ValueError for a state that is damaged."""
-        size = 3 * math.prod(_SHAPE) + _SHAPE[0] + 3
+        size = 3 * math.prod(_SHAPE) + _SHAPE[0] + 4
         self._state = np.zeros(size) if state is None else np.frombuffer(state, "<f8")
         if len(self._state) != size or not (abs(self._state) < 1e30).all():
             raise ValueError("the forecast is damaged")
-        tables, self._bytes, self._totals = np.split(self._state, [3 * math.prod(_SHAPE), size - 3])
-        self._ticks, stretches, weight = np.maximum(self._totals, 1)
-        self._unit = weight / stretches  # evidence is counted in stretches of the usual weight
+        tables, self._bytes, self._totals = np.split(self._state[:-1], [3 * math.prod(_SHAPE), -3])
+        self._ticks, self._stretches, weight = np.maximum(self._totals, 1)
+        self._unit = weight / self._stretches  # evidence is counted in stretches of usual weight
+        self.era = int(self._state[-1])
+        """Counts the rounds in which so much came back unforeseen that all leases became void."""
         self._ageing, self._watched, self._returned = tables.reshape(3, *_SHAPE)
 
     @property
@@ -112,14 +115,16 @@ class Forecast:
         ageing = _product(self._ageing, _MOVED[-1]) + np.outer(left, _MOVED[:, 0].mean(0))
         passed = _product(self._ageing, _PASSED[-1]) + np.outer(left, _PASSED[:, 0].mean(0))
         expected = passed * np.diff(self.returns, prepend=0)
-        surprise = _surprise(returned / self._unit, expected / self._unit)
-        fade = _FADE * math.exp(-max(surprise - _USUAL, 0) / _SHOCK)
+        surprise, unforeseen = _surprise(returned / self._unit, expected / self._unit)
+        shock = math.exp(-max(surprise - _USUAL, 0) / _SHOCK)
+        fade, traffic_fade = _FADE * shock, _TRAFFIC_FADE * shock
         parts = (
             ageing,
             self._watched * fade + passed,
             self._returned * fade + returned,
-            self._bytes * _TRAFFIC_FADE + np.bincount(kinds, sizes, _SHAPE[0]),
-            self._totals * _TRAFFIC_FADE + (ROUND, np.sign(weights[ages == 0]).sum(), left.sum()),
+            self._bytes * traffic_fade + np.bincount(kinds, sizes, _SHAPE[0]),
+            self._totals * traffic_fade + (ROUND, np.sign(weights[ages == 0]).sum(), left.sum()),
+            np.float64(self.era + (unforeseen > _UPHEAVAL)),
         )
         return Forecast(b"".join(part.tobytes() for part in parts))
 
@@ -128,6 +133,10 @@ class Forecast:
         """By kind, the bytes left behind a request."""
         traffic: Floats = np.maximum(self._bytes, 0) / self._ticks
         return traffic
+
+    @property
+    def stretch_bytes(self) -> float:
+        return float(self.traffic.sum() * self._ticks / self._stretches)
 
     @cached_property
     def returns(self) -> Floats:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from kvkeep.policy.forecast import ROUND, Event, Forecast
+from kvkeep.policy.forecast import AGES, ROUND, Event, Forecast
 from kvkeep.policy.kinds import SHARED, role_of
 from kvkeep.policy.outlook import Claim, Outlook
 from kvkeep.policy.visit import Mark, Stretch, Visit
@@ -56,7 +56,8 @@ def observe(history: History, visit: Visit, keys: Sequence[int]) -> Outlook:
         Claim(stop * visit.block_tokens, kind, visit.lot(start))
         for start, stop, kind, _ in visit.stretches
     ]
-    return Outlook(history.tick, claims, history.forecast)
+    clock = history.tick + history.forecast.era * int(AGES[-1])
+    return Outlook(clock, claims, history.forecast)
 
 
 def _left(visit: Visit, stretch: Stretch, sign: int) -> Event:

@@ -4,6 +4,7 @@ At a price for holding a byte, each kind takes the lease that earns most hits ne
 price is the one at which the leases just fill the tier.
 """
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -13,8 +14,10 @@ from kvkeep.policy.forecast import AGES, WIDTHS, Forecast
 
 _LEASES = np.concatenate(([0], AGES))
 _HALVINGS = 14
-_CATCH_UP = 16
+_CATCH_UP = 5
 _LEASED_SHARE = 0.98  # of a tier; the rest absorbs bursts, and lengthens every lease a little
+_SUREST = 0.95  # of a return; or else holding what is sure to be back by then would seem free
+_SPREADS = 2
 _LEAST_GAIN = 1.01
 _SURE_SHARE = 1 / 16
 
@@ -22,7 +25,7 @@ _SURE_SHARE = 1 / 16
 class Leases:
     def __init__(self, forecast: Forecast, budget: int) -> None:
         hits = np.pad(forecast.returns, ((0, 0), (1, 0)))
-        waiting = 1 - (hits[:, 1:] + hits[:, :-1]) / 2
+        waiting = 1 - _SUREST * (hits[:, 1:] + hits[:, :-1]) / 2
         held = np.pad((waiting * WIDTHS).cumsum(-1), ((0, 0), (1, 0)))
         kinds = np.arange(len(hits))
 
@@ -37,7 +40,12 @@ class Leases:
             middle = (cheap + dear) / 2
             cheap, dear = (middle, dear) if at(middle)[1] > leased else (cheap, middle)
         (long, over), (short, under) = at(cheap), at(dear)
-        self._lucky = min((leased - under) / (over - under), 1) if over > under else 1.0
+        self._lucky = 1.0
+        if over > max(leased, under):
+            # With too many lucky ones, a loop would evict each just before it comes back.
+            lucky = max(leased - under, 0) / (over - under)
+            spread = math.sqrt(lucky * (1 - lucky) * forecast.stretch_bytes / (over - under))
+            self._lucky = max(lucky - _SPREADS * spread, 0)
 
         # LRU is one lease for all. Where it does nearly as well, a wrong forecast could only harm.
         earned = traffic @ (
@@ -46,9 +54,9 @@ class Leases:
         by_lru = np.interp(
             budget, (traffic[:, None] * held).sum(0), (traffic[:, None] * hits).sum(0)
         )
-        worthwhile = bool(earned > by_lru * _LEAST_GAIN)
-        self._long: list[int] = (_LEASES[long] * worthwhile).tolist()
-        self._short: list[int] = (_LEASES[short] * worthwhile).tolist()
+        self.worthwhile = bool(earned > by_lru * _LEAST_GAIN)
+        self._long: list[int] = _LEASES[long].tolist()
+        self._short: list[int] = _LEASES[short].tolist()
 
     def of(self, kind: int, lot: float) -> int:
         """Where only a part of a kind fits, as of a long loop, its `lot` from 0 to 1 decides."""

@@ -21,7 +21,7 @@ class Claim(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Outlook:
-    """With no claims, nothing is leased, and tiers evict what was least recently used."""
+    """Without a `tick`, the policy has not been asked."""
 
     tick: int = 0
     claims: Sequence[Claim] = ()
@@ -29,18 +29,18 @@ class Outlook:
     lru: bool = False
 
     @property
-    def is_leased(self) -> bool:
-        return bool(self.claims) and not self.lru
-
-    @property
     def kinds(self) -> list[int]:
         return [claim.kind for claim in self.claims]
 
     def leases(self, budget: int) -> list[tuple[int, int]]:
-        """For a tier of `budget` bytes, each claim's end and lease. None outlasts one before it."""
-        if not (self.is_leased and self.forecast):
-            return [(0, 0)]
-        offer = leases_for(self.forecast, budget)
+        """For a tier of `budget` bytes, each claim's end and lease. None outlasts one before it.
+
+        With no leases the use counts as in LRU: it outlasts every use before it.
+        """
+        if self.lru or not (
+            self.forecast and (offer := leases_for(self.forecast, budget)).worthwhile
+        ):
+            return []
         leases = [offer.of(claim.kind, claim.lot) for claim in self.claims]
         leases = list(itertools.accumulate(reversed(leases), max))[::-1]
         return [(claim.stop, lease) for claim, lease in zip(self.claims, leases, strict=True)]

@@ -94,15 +94,18 @@ class Notes:
 
 class _Cache:
     def __init__(self, blocks: int) -> None:
-        self.hits, self._blocks, self._ahead = 0, blocks, 0
+        self.hits, self._blocks = 0, blocks
+        self._ahead = self._latest = 0  # the clock's lead, and the end of the last lease
         self._held: dict[int, _Rank] = {}
         self._queue: list[_Rank] = []  # also holds ranks that have since been replaced
 
     def serve(self, keys: Sequence[int], stamp: int, outlook: Outlook, block_tokens: int) -> None:
         """Like a tier, it never evicts the chain's head to make room for its tail."""
         hit = self._count(keys)
+        if not (leases := outlook.leases(self._blocks)):
+            leases, self._ahead = [(0, 0)], max(self._ahead, self._latest - outlook.tick)
         held, clock, ranks = self._held, outlook.tick + self._ahead, []
-        leases = outlook.leases(self._blocks)
+        self._latest = max(self._latest, clock + leases[0][1])
         stops = [stop // block_tokens for stop, _ in leases[:-1]]
         spans = itertools.pairwise([0, *stops, len(keys)])
         for (start, stop), (_, lease) in zip(spans, leases, strict=True):

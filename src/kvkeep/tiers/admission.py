@@ -68,7 +68,7 @@ class Admission:
 
     def _take(self, entry: Entry, *, forced: bool) -> tuple[int, Entry, list[Entry]] | None:
         """A place, what of the entry goes there, and any rest."""
-        forced = forced or self._terms.sure_bytes > 0 or not self._use.outlook.is_leased
+        forced = forced or self._terms.sure_bytes > 0 or not self._terms.leases
         rest: list[Entry] = []
         while (place := self._space.take(entry.size)) is None:
             tokens = self._use.block_tokens and self._use.block_tokens[entry.namespace]

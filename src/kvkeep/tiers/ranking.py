@@ -24,16 +24,16 @@ class Terms:
     sure_bytes: float = 0
     """How much more it may store at the cost of longer leases than its own."""
     clock: int = 0
-    leases: Sequence[tuple[int, int]] = ((0, 0),)
+    leases: Sequence[tuple[int, int]] = ()
 
     def until(self, depth: int) -> int:
         """When the lease ends for an entry at this depth."""
         onward = (lease for stop, lease in self.leases if depth < stop)
-        return self.clock + next(onward, self.leases[-1][1])
+        return self.clock + next(onward, self.leases[-1][1] if self.leases else 0)
 
     def until_sql(self) -> str:
         """The same, for the column `depth`."""
-        *heads, (_, last) = self.leases
+        *heads, (_, last) = self.leases or [(0, 0)]
         stops = {lease: stop for stop, lease in heads}
         cases = "".join(f"WHEN depth < {stop:d} THEN {lease:d} " for lease, stop in stops.items())
         return f"{self.clock:d} + " + (f"CASE {cases}ELSE {last:d} END" if cases else f"{last:d}")
@@ -49,13 +49,17 @@ class Ranking:
         budget, tick, ahead = db.run("SELECT json_array(budget, tick, ahead) FROM tier")
         if use.outlook.tick > tick:
             db.run("UPDATE tier SET tick = ?", use.outlook.tick)
+        leases = use.outlook.leases(budget)
         # One clock for the whole use, or its own evictions would lift its tail above its head.
-        terms = self._uses.setdefault(use.stamp, Terms(ahead, sure_bytes(budget)))
-        if len(self._uses) > _REMEMBERED_USES:
-            self._uses.popitem(last=False)
-        if use.outlook.tick or not terms.clock:
-            terms.clock = (use.outlook.tick or tick) + terms.lead
-        terms.leases = use.outlook.leases(budget)
+        if (terms := self._uses.get(use.stamp)) is None:
+            if use.outlook.tick and not leases:
+                ahead = _outlast_all(db, use.outlook.tick, ahead)
+            terms = self._uses[use.stamp] = Terms(ahead, sure_bytes(budget), tick + ahead)
+            if len(self._uses) > _REMEMBERED_USES:
+                self._uses.popitem(last=False)
+        if use.outlook.tick:
+            terms.clock = use.outlook.tick + terms.lead
+        terms.leases = leases
         return terms
 
     def renew(self, db: Session, use: Use) -> None:
@@ -74,3 +78,11 @@ def catch_up(db: Session, evicted: int) -> None:
     """`evicted` is when the lease of a use's last victim would have ended."""
     if jump := hurry(db.run("SELECT json(tick + ahead) FROM tier"), evicted):
         db.run("UPDATE tier SET ahead = ahead + ?", jump)
+
+
+def _outlast_all(db: Session, tick: int, ahead: int) -> int:
+    """Puts the tier's clock at the end of the last lease, and returns its lead."""
+    last = "SELECT max(until) FROM entries WHERE owner IS NULL AND pinned = 0"
+    if (lead := (db.run(f"SELECT json_quote(({last}))") or 0) - tick) > ahead:
+        db.run("UPDATE tier SET ahead = ?", lead)
+    return max(lead, ahead)
