@@ -119,7 +119,8 @@ class Cache:
         load = Load(runtime, lanes, step, start, leader=leader, bypassed=bypassed)
 
         def run() -> int:
-            length = load.run()
+            with runtime.write_behind.writer.giving_way():
+                length = load.run()
             if prompt_tokens is not None and leader:
                 self._record(runtime, chain, prompt_tokens, length - start, start)
             return length

@@ -3,22 +3,22 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 
-from kvkeep.arrays import Bytes, as_keys
+from kvkeep.arrays import as_keys
+from kvkeep.cache.disk_writer import DiskWriter, Write
 from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
 from kvkeep.tiers.disk import DiskTier
-from kvkeep.tiers.entry import Entry, Slot
+from kvkeep.tiers.entry import Slot
 from kvkeep.tiers.memory import MemoryTier
-from kvkeep.tiers.seal import Sealed
 from kvkeep.tiers.use import Use
-from kvkeep.workers import Workers
+from kvkeep.workers import Workers, fulfil
 
-_STAGES = {"checksum": 2, "write": 4, "commit": 2}  # threads
 _LONGEST_QUEUE = 1024  # saves that are not on disk yet
 _SAFE_SHARE = 0.75  # of the memory tier
 
@@ -38,28 +38,17 @@ class Ticket:
     over: Future[None] = field(default_factory=Future)
 
 
-@dataclass
-class Write:
-    entry: Entry
-    data: Callable[[], Bytes]
-    filled: Future[bool] | None = None
-    """The copy that brings the data, if that is still under way."""
-    source: Slot | None = None
-    """The slot in the memory tier that holds the data, unless it is staged."""
-    written: Future[bool] = field(default_factory=Future)
-
-
 class WriteBehind:
     def __init__(
         self, memory: MemoryTier, disk: DiskTier, dispatcher: Workers, faults: Faults
     ) -> None:
         """`dispatcher` has one thread, so that a chain's head gets its room before its tail."""
         self._memory, self._disk, self._dispatcher = memory, disk, dispatcher
-        self._stages = [Workers(name, n if disk.wanted else 0) for name, n in _STAGES.items()]
+        self.writer = DiskWriter(memory, disk)
         self._changed = threading.Condition()
         self._open: set[Ticket] = set()
         self._current: Ticket | None = None
-        self._in_flight: deque[Future[None]] = deque()
+        self._in_flight: deque[tuple[int, Future[None]]] = deque()  # by first block
         self._faults, self._metrics, self._dropped = faults, faults.metrics, 0
         self.last_progress = time.monotonic()
 
@@ -138,23 +127,25 @@ class WriteBehind:
                 self.drop(ticket)
 
     def stop(self, timeout: float) -> None:
-        for workers in (self._dispatcher, *self._stages):
-            workers.stop(timeout)
+        self._dispatcher.stop(timeout)
+        self.writer.stop(timeout)
 
     def _settle(self) -> None:
-        wait(self._in_flight)
+        wait([over for _, over in self._in_flight])
         self._in_flight.clear()
 
     def _touch(self, use: Use) -> None:
-        self._settle()  # only published entries can be touched
+        while self._in_flight and self._in_flight[0][1].done():
+            self._in_flight.popleft()
+        # Only published entries can be found and touched, and some of this chain's may not be.
+        if self._in_flight:
+            chain = set(use.chain[:, 0].tolist())
+            wait([over for block, over in self._in_flight if block in chain])
         self._disk.touch(use)
 
     def _dispatch(self, ticket: Ticket, writes: Sequence[Write]) -> None:
         if ticket is not self._current:
-            # Only published entries can be touched, and this chain may extend the last one.
-            if self._current and self._current.use.stamp != ticket.use.stamp:
-                self._settle()
-            self._disk.touch(ticket.use)
+            self._touch(ticket.use)
             self._current = ticket
         stored = self._disk.contains(as_keys(b"".join(write.entry.keys for write in writes)))
         needed = []
@@ -168,43 +159,20 @@ class WriteBehind:
         if (slots := self._disk.reserve(entries, ticket.use)) is None:
             self.drop(ticket)
             slots = []
-        while self._in_flight and self._in_flight[0].done():
-            self._in_flight.popleft()
-        checksummers, writers, committers = self._stages
         for write, slot in zip(needed, slots, strict=False):
-            prepared = checksummers.submit(self._checksum, write)
-            draft = writers.submit(self._write, slot, prepared)
-            self._in_flight.append(committers.submit(self._commit, ticket, write, slot, draft))
+            over: Future[None] = Future()
+            self._in_flight.append((int(as_keys(write.entry.key())[0, 0]), over))
+            committed = self.writer.start(write, slot)
+            committed.add_done_callback(partial(fulfil, over, self._after_commit, ticket, write))
         for write in needed[len(slots) :]:
             ticket.full = True
             self._conclude(ticket, write, written=False)
 
-    def _checksum(self, write: Write) -> Callable[[], Sealed] | None:
-        if write.filled and not write.filled.result():
-            return None
-        return self._disk.prepare(write.entry, write.data())
-
-    def _write(self, slot: Slot, prepared: Future[Callable[[], Sealed] | None]) -> Slot | None:
-        sealed = prepared.result()
-        return self._disk.write(slot, *sealed()) if sealed else None
-
-    def _commit(
-        self, ticket: Ticket, write: Write, slot: Slot, drafted: Future[Slot | None]
-    ) -> None:
-        written = False
-        try:
-            with self._disk.writing():
-                # A slot that left memory meanwhile may have given the file another entry's bytes.
-                if (draft := drafted.result()) and (
-                    write.source is None or self._memory.surviving([write.source.id])
-                ):
-                    written = self._disk.commit(draft)
-        finally:
-            if not written:
-                self._disk.release([slot])
-                self._metrics.lose([write.entry.key()], Reason.DROPPED)
-                self.drop(ticket)
-            self._conclude(ticket, write, written)
+    def _after_commit(self, ticket: Ticket, write: Write, committed: Future[bool]) -> None:
+        if not committed.result():
+            self._metrics.lose([write.entry.key()], Reason.DROPPED)
+            self.drop(ticket)
+        self._conclude(ticket, write, committed.result())
 
     def _conclude(self, ticket: Ticket, write: Write, written: bool) -> None:
         if write.filled:

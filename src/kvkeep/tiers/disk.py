@@ -97,12 +97,13 @@ class DiskTier(Tier):
             files.write_file(self.folder.draft(slot.id), data, trailer)
         return slot.resized(len(data))
 
-    def commit(self, slot: Slot) -> bool:
-        """Names and publishes a draft. Raises OSError."""
-        if slot.saved and self._index:
-            self._index.shrink(slot, Quota.refund)
-        self.folder.draft(slot.id).rename(self.folder.file(slot.id))
-        return self.publish([slot])
+    def commit(self, slots: Sequence[Slot]) -> bool:
+        """Names and publishes drafts. Raises OSError."""
+        for slot in slots:
+            if slot.saved and self._index:
+                self._index.shrink(slot, Quota.refund)
+            self.folder.draft(slot.id).rename(self.folder.file(slot.id))
+        return self.publish(slots)
 
     def read(self, slot: Slot, data: Bytes) -> bytes | None:
         """Fills `data`, which is not to be trusted until `verify` has seen the result."""

@@ -5,7 +5,7 @@ from sglang.srt.mem_cache.utils import get_hash_str, storage_namespace_seed
 from kvkeep.identity.chain import Chain
 from kvkeep.identity.sglang_keys import sglang_chain
 from kvkeep.inspection import Inspection
-from tests.engines.scenarios import HIT, PROMPT, Scenarios, served
+from tests.engines.scenarios import HIT, PROMPT, Scenarios, prompt, served
 from tests.integration.sglang.inside import parts
 
 PAGE = 16
@@ -49,5 +49,5 @@ def test_a_pinned_prefix_stays(monkeypatch):
     engine.store.flush()
     with Inspection() as inspection:
         (model,) = inspection.models()
-        assert inspection.pin(model, PROMPT[:64], None, "head") == (64, 0)
-    assert served(engine, PROMPT, PROMPT) == [0, 64]
+        assert inspection.pin(model, PROMPT[:HIT], None, "head") == (HIT, 0)
+    assert served(engine, PROMPT, prompt(1), PROMPT, prompt(1)) == [0, 0, HIT, 0]
