@@ -43,9 +43,15 @@ def test_a_store_in_use_is_left_as_it_was(doctor, cli, open_store, folder):
     store = open_store()
     Engine(store).save(prompt(1, 8))
     store.flush()
-    before = cli("stats", "--json"), list(folder.iterdir())
+
+    def state():
+        figures = cli("stats", "--json")
+        del figures["write_limit"]  # which refills by the clock
+        return figures, list(folder.iterdir())
+
+    before = state()
     doctor()
-    assert (cli("stats", "--json"), list(folder.iterdir())) == before
+    assert state() == before
 
 
 def test_a_containers_small_shared_memory(doctor, monkeypatch):

@@ -123,4 +123,4 @@ def test_an_arena_that_others_can_read_is_not_used(open_store, folder, caplog):
 def test_a_large_tier_takes_memory_only_as_it_comes_into_use(open_store, folder):
     assert Engine(open_store("2GiB", 0)).save(PROMPT) == 32
     backed = sum(path.stat().st_blocks * 512 for path in arena.arena_of(folder).rglob("*"))
-    assert 0 < backed <= 6 * CHUNK  # with the index, and what is being prepared ahead
+    assert 0 < backed <= 10 * CHUNK  # with the index, and 128 MiB that are prepared ahead
