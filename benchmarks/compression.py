@@ -21,8 +21,8 @@ from benchmarks.envs import ROOT
 from benchmarks.profiles import Figure, profiled, seconds
 from benchmarks.report import Cell, sized
 from kvkeep import Model, Store
-from kvkeep.tiers import codec
 from kvkeep.tiers.entry import ENTRY_BYTES, PAGE
+from kvkeep.tiers.format import codec
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BLOCK_TOKENS, _COMPUTED_TOKENS = 16, 384  # enough for an entry

@@ -13,7 +13,7 @@ from benchmarks.contest import Round
 from benchmarks.profiles import seconds
 from kvkeep import machine
 from kvkeep.arrays import Bytes
-from kvkeep.tiers.region import Region
+from kvkeep.tiers.memory.region import Region
 
 THREADS = min(machine.cores(), 8)
 """As many as kvkeep copies with. Peers and limits get the same."""

@@ -22,10 +22,11 @@ from benchmarks.report import Cell, progress, sized
 from kvkeep import Model, Store
 from kvkeep.cache.bound import BoundCache
 from kvkeep.inspection import snapshot_of
-from kvkeep.tiers.database import Database
+from kvkeep.tiers.disk.quota import Quota, file_size
 from kvkeep.tiers.entry import PAGE, Entry, Slot
-from kvkeep.tiers.folder import SHARDS, Folder, Quota, file_size
-from kvkeep.tiers.index import Index
+from kvkeep.tiers.indexing.index import Index
+from kvkeep.tiers.records.database import Database
+from kvkeep.tiers.records.folder import SHARDS, Folder
 
 _BLOCK_TOKENS, _PROMPT_TOKENS = 16, 2048
 _ROUNDS = 41

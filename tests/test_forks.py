@@ -5,7 +5,7 @@ import pytest
 
 import kvkeep
 from kvkeep import forks
-from kvkeep.tiers import encryption
+from kvkeep.tiers.format import encryption
 from tests.engine import Engine, prompt
 
 

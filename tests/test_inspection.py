@@ -6,7 +6,7 @@ import pytest
 from kvkeep import Model
 from kvkeep.inspection import Inspection, snapshot_of
 from kvkeep.metrics.events import Reason
-from kvkeep.tiers.arena import arena_of
+from kvkeep.tiers.memory.arena import arena_of
 from tests.engine import MODEL, Engine, entry_files, prompt
 
 PROMPT = prompt(1, 32)

@@ -12,7 +12,9 @@ from contextlib import closing
 import pytest
 
 from kvkeep import machine
-from kvkeep.tiers import arena, database, locks, memory
+from kvkeep.tiers.memory import arena
+from kvkeep.tiers.memory import tier as memory
+from kvkeep.tiers.records import database, locks
 from kvkeep.transfer import choice, portable
 from tests.engine import Engine, prompt, run
 

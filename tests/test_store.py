@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import kvkeep
-from kvkeep.tiers.arena import arena_of
+from kvkeep.tiers.memory.arena import arena_of
 from tests.engine import Engine, entry_files, prompt, run, start, stored_bytes
 
 PROMPT = prompt(1, 32)

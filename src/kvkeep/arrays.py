@@ -1,5 +1,7 @@
 """Names for the NumPy arrays that pass between layers."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,9 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Keys = NDArray[np.int64]
 """One 128-bit key a row, as two little-endian halves."""
+
+PinMemory = Callable[[int, int], Callable[[], None]]
+"""Registers host memory (address, size) with a device, and returns the call that undoes it."""
 
 KEY_BYTES = 16
 FAMILY_BYTES = 4

@@ -22,10 +22,10 @@ from kvkeep.metrics.recorder import Recorder
 from kvkeep.metrics.series import UNNAMED
 from kvkeep.metrics.snapshot import Snapshot, Usage, WriteLimit
 from kvkeep.settings import Settings
-from kvkeep.tiers.check import Findings, check
-from kvkeep.tiers.database import DamagedDatabaseError
-from kvkeep.tiers.journal import Request
-from kvkeep.tiers.pins import Pin
+from kvkeep.tiers.disk.check import Findings, check
+from kvkeep.tiers.records.database import DamagedDatabaseError
+from kvkeep.tiers.records.journal import Request
+from kvkeep.tiers.records.pins import Pin
 from kvkeep.tiers.remote.names import Shelf
 from kvkeep.tiers.remote.tier import RemoteTier
 

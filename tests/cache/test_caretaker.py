@@ -4,9 +4,9 @@ import threading
 
 import kvkeep
 from benchmarks.servers import wait_for
-from kvkeep.tiers import arena
-from kvkeep.tiers.folder import Folder
-from kvkeep.tiers.locks import FileLock
+from kvkeep.tiers.memory import arena
+from kvkeep.tiers.records.folder import Folder
+from kvkeep.tiers.records.locks import FileLock
 from tests.engine import Engine, entry_files, prompt
 
 PROMPT = prompt(1, 8)

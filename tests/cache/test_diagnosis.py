@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvkeep import Kind, Model
-from kvkeep.cache import sources
+from kvkeep.cache.background import sources
 from kvkeep.cache.job import NO_BLOCK
 from kvkeep.inspection import Inspection
 from kvkeep.metrics.events import Reason

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.envs import free_port
 from kvkeep import machine
 from kvkeep.cli import checkup
-from kvkeep.tiers import arena
+from kvkeep.tiers.memory import arena
 from tests.engine import Engine, prompt
 
 

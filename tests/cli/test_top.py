@@ -2,7 +2,7 @@ import itertools
 import types
 
 from kvkeep.cli import top
-from kvkeep.tiers.arena import arena_of
+from kvkeep.tiers.memory.arena import arena_of
 from tests.cli.terminal import in_terminal
 from tests.engine import BLOCK_BYTES, MODEL, Engine, prompt
 

@@ -21,12 +21,12 @@ import psutil
 import pytest
 import torch
 
+from kvkeep.cache.background.pacer import Pacer
 from kvkeep.cache.job import Lane
-from kvkeep.cache.pacer import Pacer
 from kvkeep.inspection import snapshot_of
 from kvkeep.metrics.series import Counter
 from kvkeep.policy import pace
-from kvkeep.tiers import files
+from kvkeep.tiers.format import files
 
 
 def prompt(seed, tokens=300):
@@ -156,7 +156,7 @@ class Scenarios:
         monkeypatch.setattr(Pacer, "recompute_seconds", lambda *_: 0.001)
         # vLLM's scheduler learns from its worker through the journal: here, at once.
         monkeypatch.setattr(Pacer, "_later", lambda _, task: task())
-        monkeypatch.setattr("kvkeep.cache.pacer._FRESH", 0)
+        monkeypatch.setattr("kvkeep.cache.background.pacer._FRESH", 0)
         monkeypatch.setattr(pace, "_SHORTEST_REST", 300)
         monkeypatch.setattr(files, "read_file", read_file)
         try:

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from kvkeep.arrays import as_keys
-from kvkeep.tiers import codec, files
-from kvkeep.tiers.encryption import Encryption
 from kvkeep.tiers.entry import Entry, whole_pages
-from kvkeep.tiers.folder import Folder
-from kvkeep.tiers.pins import Pins
-from kvkeep.tiers.seal import Seal
+from kvkeep.tiers.format import codec, files
+from kvkeep.tiers.format.encryption import Encryption
+from kvkeep.tiers.format.seal import Seal
+from kvkeep.tiers.records.folder import Folder
+from kvkeep.tiers.records.pins import Pins
 from tests.fuzz.target import target
 
 KEYS = as_keys(bytes(range(64)))

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 
 from kvkeep.layout.pages import Pages
-from kvkeep.tiers.region import CHUNK, Region
+from kvkeep.tiers.memory.region import CHUNK, Region
 from kvkeep.transfer import cuda
 from kvkeep.transfer.choice import mover_for
 from kvkeep.transfer.cuda import CudaMover

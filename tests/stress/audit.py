@@ -7,9 +7,9 @@ from contextlib import closing
 
 import kvkeep
 from kvkeep.inspection import Inspection
-from kvkeep.tiers.files import TRAILER_BYTES
-from kvkeep.tiers.folder import Folder
-from kvkeep.tiers.locks import dead_owners
+from kvkeep.tiers.format.files import TRAILER_BYTES
+from kvkeep.tiers.records.folder import Folder
+from kvkeep.tiers.records.locks import dead_owners
 from tests.stress.board import MAIN
 from tests.stress.engine import Engine, Prompt
 from tests.stress.worker import DISK, MEMORY

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import servers
-from kvkeep.tiers import arena
+from kvkeep.tiers.memory import arena
 
 _UNSHARE = ["unshare", "--user", "--map-root-user", "--mount"]
 _INSIDE = "STRESS_HAS_OWN_MOUNTS"

@@ -10,8 +10,9 @@ import pytest
 
 from benchmarks.servers import wait_for
 from kvkeep.inspection import Inspection
-from kvkeep.tiers.disk import DiskTier
-from kvkeep.tiers.folder import Folder, Quota
+from kvkeep.tiers.disk.quota import Quota
+from kvkeep.tiers.disk.tier import DiskTier
+from kvkeep.tiers.records.folder import Folder
 from kvkeep.tiers.tier import Tier
 from tests.engine import BLOCK_BYTES, Engine, entry_files, prompt
 
@@ -74,7 +75,7 @@ def test_a_log_that_is_cut_short_is_damage_that_heals(open_store, folder):
 
 
 def test_a_running_process_finds_the_files_of_a_killed_one(open_store, folder, monkeypatch):
-    monkeypatch.setattr("kvkeep.tiers.index._RECLAIM_EVERY", 0)
+    monkeypatch.setattr("kvkeep.tiers.indexing.index._RECLAIM_EVERY", 0)
     store = open_store(memory=0)
     store.flush()
     (draft := Folder(folder).draft(1)).touch()

@@ -7,11 +7,11 @@ import numpy as np
 
 from kvkeep.arrays import Keys, Mask
 from kvkeep.cache import pinning
+from kvkeep.cache.background.requests import Step
 from kvkeep.cache.diagnosis import diagnose
 from kvkeep.cache.job import Blocks, Lane, Place
 from kvkeep.cache.loading import Load
 from kvkeep.cache.namespaces import Namespaces
-from kvkeep.cache.requests import Step
 from kvkeep.cache.runtime import Runtime
 from kvkeep.cache.saving import Save
 from kvkeep.identity.chain import Chain

@@ -8,16 +8,16 @@ from concurrent.futures import Future, wait
 import numpy as np
 
 from kvkeep.arrays import Ints, Mask, stretches
+from kvkeep.cache.background.requests import Step
+from kvkeep.cache.background.sources import Source
 from kvkeep.cache.job import Lane, batched
 from kvkeep.cache.part import Part, parts_in
 from kvkeep.cache.read_through import read_through
-from kvkeep.cache.requests import Step
 from kvkeep.cache.runtime import Runtime
-from kvkeep.cache.sources import Source
 from kvkeep.layout.groups import longest_hit
 from kvkeep.metrics.series import Counter
 from kvkeep.policy import pace
-from kvkeep.tiers.journal import Errand
+from kvkeep.tiers.records.journal import Errand
 from kvkeep.tiers.remote.tier import RemoteTier
 from kvkeep.tiers.tier import Tier
 from kvkeep.tiers.use import Use

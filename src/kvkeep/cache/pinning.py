@@ -8,7 +8,7 @@ from kvkeep.cache.runtime import Runtime
 from kvkeep.identity.chain import Chain
 from kvkeep.layout.groups import longest_hit
 from kvkeep.settings import format_size
-from kvkeep.tiers.pins import MOST_PINNED, Pin, Sizes
+from kvkeep.tiers.records.pins import MOST_PINNED, Pin, Sizes
 
 _ID_BYTES = 6
 

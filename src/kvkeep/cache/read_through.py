@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import partial
 
 from kvkeep.arrays import Bytes, leading
-from kvkeep.cache.disk_writer import Write
+from kvkeep.cache.background.disk_writer import Write
+from kvkeep.cache.background.sources import Source
+from kvkeep.cache.background.write_behind import Ticket
 from kvkeep.cache.part import Part
 from kvkeep.cache.runtime import Runtime
-from kvkeep.cache.sources import Source
-from kvkeep.cache.write_behind import Ticket
 from kvkeep.metrics.events import Reason
 from kvkeep.tiers.entry import Slot
 from kvkeep.tiers.use import Use

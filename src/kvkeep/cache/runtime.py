@@ -7,27 +7,27 @@ from contextlib import suppress
 
 from kvkeep import machine
 from kvkeep.arrays import Keys, Mask
-from kvkeep.cache.expiry import Expiry
-from kvkeep.cache.pacer import Pacer
-from kvkeep.cache.reporter import Reporter
-from kvkeep.cache.requests import Requests, Step
-from kvkeep.cache.sources import DiskSource, RemoteSource, Source
-from kvkeep.cache.uploads import Uploads
-from kvkeep.cache.write_behind import WriteBehind
+from kvkeep.cache.background.expiry import Expiry
+from kvkeep.cache.background.pacer import Pacer
+from kvkeep.cache.background.reporter import Reporter
+from kvkeep.cache.background.requests import Requests, Step
+from kvkeep.cache.background.sources import DiskSource, RemoteSource, Source
+from kvkeep.cache.background.uploads import Uploads
+from kvkeep.cache.background.write_behind import WriteBehind
 from kvkeep.faults import Faults
 from kvkeep.metrics.recorder import Recorder
 from kvkeep.settings import Settings, format_size
-from kvkeep.tiers import arena
-from kvkeep.tiers.disk import DiskTier
+from kvkeep.tiers.disk.tier import DiskTier
 from kvkeep.tiers.entry import Selection, Slot
-from kvkeep.tiers.folder import Folder
-from kvkeep.tiers.history import HistoryFile
-from kvkeep.tiers.journal import Journal
-from kvkeep.tiers.memory import MemoryTier
-from kvkeep.tiers.pins import Pins
+from kvkeep.tiers.format.seal import seal_for
+from kvkeep.tiers.memory import arena
+from kvkeep.tiers.memory.staging import Staging
+from kvkeep.tiers.memory.tier import MemoryTier
+from kvkeep.tiers.records.folder import Folder
+from kvkeep.tiers.records.history import HistoryFile
+from kvkeep.tiers.records.journal import Journal
+from kvkeep.tiers.records.pins import Pins
 from kvkeep.tiers.remote.tier import RemoteTier
-from kvkeep.tiers.seal import seal_for
-from kvkeep.tiers.staging import Staging
 from kvkeep.tiers.use import Use
 from kvkeep.transfer.mover import Mover
 from kvkeep.workers import Workers

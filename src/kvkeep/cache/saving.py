@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 
 from kvkeep.arrays import KEY_BYTES, Bytes, Keys, Mask, as_keys, stretches
-from kvkeep.cache.disk_writer import Write
+from kvkeep.cache.background.disk_writer import Write
+from kvkeep.cache.background.requests import Step
+from kvkeep.cache.background.upload import Parcel, Upload
+from kvkeep.cache.background.uploads import Uploads
+from kvkeep.cache.background.write_behind import Ticket
 from kvkeep.cache.job import Lane, Place, batched
-from kvkeep.cache.requests import Step
 from kvkeep.cache.runtime import Runtime
-from kvkeep.cache.upload import Parcel, Upload
-from kvkeep.cache.uploads import Uploads
-from kvkeep.cache.write_behind import Ticket
 from kvkeep.layout.groups import longest_hit
 from kvkeep.metrics.events import Reason
 from kvkeep.tiers.entry import ENTRY_BYTES, MAX_BLOCKS, Entry, Slot

@@ -12,7 +12,7 @@ from kvkeep.settings import format_size
 
 if TYPE_CHECKING:
     from kvkeep.inspection import Inspection
-    from kvkeep.tiers.check import Findings
+    from kvkeep.tiers.disk.check import Findings
 
 
 @click.command()

@@ -20,9 +20,10 @@ from kvkeep.faults import Faults
 from kvkeep.inspection import snapshot_of
 from kvkeep.metrics.recorder import Recorder
 from kvkeep.settings import Settings, format_size
-from kvkeep.tiers import arena, memory
-from kvkeep.tiers.folder import Folder
-from kvkeep.tiers.region import CHUNK, Region
+from kvkeep.tiers.memory import arena
+from kvkeep.tiers.memory import tier as memory
+from kvkeep.tiers.memory.region import CHUNK, Region
+from kvkeep.tiers.records.folder import Folder
 from kvkeep.tiers.remote.link import Link
 
 ENGINES = {"transformers": ">=5.19,<5.28", "vllm": ">=0.32,<0.37", "sglang": ">=0.5.23,<0.6"}

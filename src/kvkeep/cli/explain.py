@@ -25,7 +25,7 @@ from kvkeep.metrics.recorder import RECENT_REQUESTS
 
 if TYPE_CHECKING:
     from kvkeep.inspection import Explanation
-    from kvkeep.tiers.journal import Request
+    from kvkeep.tiers.records.journal import Request
 
 
 @click.command()

@@ -11,8 +11,8 @@ from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
 from kvkeep.settings import format_size
 from kvkeep.tiers.entry import Entry, Hit, Selection, Slot
-from kvkeep.tiers.index import Index
-from kvkeep.tiers.pins import Pins
+from kvkeep.tiers.indexing.index import Index
+from kvkeep.tiers.records.pins import Pins
 from kvkeep.tiers.use import Use
 
 

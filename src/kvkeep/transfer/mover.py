@@ -1,16 +1,13 @@
 """What every transfer path provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvkeep.arrays import Bytes, Ints
+from kvkeep.arrays import Bytes, Ints, PinMemory
 
 if TYPE_CHECKING:
     from kvkeep.layout.pages import Pages
-
-Pin = Callable[[int, int], Callable[[], None]]
-"""Registers host memory (address, size) with a device, and returns the call that undoes it."""
 
 
 class Piece(NamedTuple):
@@ -25,7 +22,7 @@ class Mover(ABC):
 
     batch_bytes = 16 << 20
     """How much one call should move."""
-    pin: Pin | None = None
+    pin: PinMemory | None = None
     """Set where copies are faster from registered host memory."""
     needs_idle_engine = False
     """Whether the engine's thread must wait while a copy runs."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.servers import wait_for
-from kvkeep.cache import uploads
+from kvkeep.cache.background import uploads
 from kvkeep.cache.job import Blocks
 from kvkeep.identity.chain import Chain
 from kvkeep.inspection import Inspection

@@ -12,9 +12,9 @@ import obstore
 from obstore import exceptions
 
 from kvkeep.arrays import Bytes
+from kvkeep.tiers.format.scratch import scratch
 from kvkeep.tiers.remote.address import Address
 from kvkeep.tiers.remote.backend import Backend, Listed, RefusedError
-from kvkeep.tiers.scratch import scratch
 
 _TRANSFER_SECONDS = 5  # on top of the timeout; whoever waits for a request gives up sooner
 _LARGEST_NOTE = 1 << 20

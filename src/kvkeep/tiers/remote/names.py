@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kvkeep.arrays import KEY_BYTES, Keys
 from kvkeep.tiers.entry import Slot
-from kvkeep.tiers.files import VERSION
+from kvkeep.tiers.format.files import VERSION
 
 ROOT = f"kvkeep-v{VERSION}"
 _NAME = re.compile(ROOT + r"/(\w{16})/(\w{16})/(\w{16})/\w\w/\w+\.(kv(:\d+)?|post|\w+\.tmp)")

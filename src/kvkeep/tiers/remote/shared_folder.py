@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kvkeep.arrays import Bytes
-from kvkeep.tiers.files import move_all
+from kvkeep.tiers.format.files import move_all
 from kvkeep.tiers.remote.address import Address
 from kvkeep.tiers.remote.backend import Backend, Listed, RefusedError
 

@@ -12,9 +12,11 @@ import numpy as np
 from kvkeep.arrays import KEY_BYTES, Bytes, Keys, Mask
 from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
-from kvkeep.tiers.compression import Compression
 from kvkeep.tiers.entry import Entry, Slot
-from kvkeep.tiers.files import TRAILER_BYTES
+from kvkeep.tiers.format.compression import Compression
+from kvkeep.tiers.format.files import TRAILER_BYTES
+from kvkeep.tiers.format.scratch import scratch
+from kvkeep.tiers.format.seal import Seal
 from kvkeep.tiers.remote import names, signposts
 from kvkeep.tiers.remote.backend import Listed
 from kvkeep.tiers.remote.budget import Budget
@@ -22,8 +24,6 @@ from kvkeep.tiers.remote.link import Link
 from kvkeep.tiers.remote.names import Shelf
 from kvkeep.tiers.remote.recent import Recent
 from kvkeep.tiers.remote.search import Search, rounds
-from kvkeep.tiers.scratch import scratch
-from kvkeep.tiers.seal import Seal
 
 _PAGE_SECONDS = 30.0  # for a page of a listing, or its deletion
 _DELETED_AT_ONCE = 1000

@@ -1,0 +1,1 @@
+"""What a runtime's threads do behind the requests' backs."""

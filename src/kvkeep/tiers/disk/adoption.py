@@ -1,0 +1,59 @@
+"""Files are the truth: those that the ledger lacks get rows, or go if they are no entries."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kvkeep.tiers.disk.quota import Quota, file_size
+from kvkeep.tiers.entry import Slot
+from kvkeep.tiers.format import files
+from kvkeep.tiers.indexing.index import Index
+from kvkeep.tiers.records.folder import SHARDS, Folder
+from kvkeep.tiers.use import new_stamp
+
+_ADOPTED_AT_ONCE = 1024
+_SWEPT_AT_ONCE = 1024  # files, in whole shards
+
+
+def adopt_all(index: Index, folder: Folder) -> None:
+    found, total = _unlisted(index, folder, folder.scan()), 0
+    stamp = new_stamp()  # one for all, so that tails still go first
+    while batch := list(itertools.islice(found, _ADOPTED_AT_ONCE)):
+        index.adopt(batch, stamp, Quota.charge)
+        total += sum(file_size(slot.size) for slot in batch)
+    index.raise_default_budget(total)  # any that was named went with the ledger
+    index.note_complete()
+
+
+def is_one_sweep(index: Index) -> bool:
+    return sum(entries for _, entries, _ in index.usage()) < _SWEPT_AT_ONCE
+
+
+def sweep_some(index: Index, folder: Folder) -> bool:
+    """Looks through the next few shards that are due, and says whether more are."""
+    if not (due := index.unswept[:SHARDS]):
+        return False
+    found: list[tuple[int, str]] = []
+    for step in due:
+        found += folder.scan([step % SHARDS])
+        if len(found) >= _SWEPT_AT_ONCE:
+            break
+    index.adopt(list(_unlisted(index, folder, found)), new_stamp(), Quota.charge)
+    index.note_swept(step + 1)
+    return bool(index.unswept)
+
+
+def _unlisted(index: Index, folder: Folder, scanned: Iterable[tuple[int, str]]) -> Iterator[Slot]:
+    found = iter(scanned)
+    while names := dict(itertools.islice(found, _ADOPTED_AT_ONCE)):
+        for id_ in names.keys() - index.surviving(list(names)):
+            path = Path(names[id_])
+            try:
+                if path != folder.file(id_):
+                    raise ValueError("the write was cut off")
+                size = path.stat().st_size - files.TRAILER_BYTES
+                yield Slot(id_, 0, files.read_entry(path)).resized(size)
+            except (OSError, files.ForeignFileError):
+                continue
+            except ValueError:
+                path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""An entry outside memory: its trailer, checksums, encryption and compression."""

@@ -1,0 +1,1 @@
+"""Which entries a local tier holds, where, and which go first."""

@@ -1,0 +1,1 @@
+"""The memory tier, and the host memory that entries pass through."""
