@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -55,6 +56,55 @@ def test_a_sweep_says_what_to_buy_on_a_page_that_needs_nothing_else(simulate, tm
         assert "Disk: 4 MiB restores 46.5%" in text
     assert page.count("<polyline") == 3
     assert not any(word in page for word in ("<b>log", "http", "<script"))
+
+
+@pytest.mark.parametrize("save", [gzip.compress, lambda data: data.decode().encode("utf-16")])
+def test_gzip_and_utf_16_read_as_plain_text(simulate, save):
+    text = "\r\n".join(LINES).encode()
+    assert simulate(save(text), "--json") == simulate(text, "--json")
+    assert "cannot read" in simulate(save(text)[:-9], status=1)
+
+
+def test_the_page_never_replaces_the_log(simulate, tmp_path):
+    (link := tmp_path / "page.html").symlink_to("<b>log.jsonl")
+    assert "is the log itself" in simulate(LINES[0], "--html", link, status=1)
+    assert link.read_text() == LINES[0]
+    assert "Tokens" not in simulate(LINES[0], "--html", tmp_path / "no/page.html", status=1)
+
+
+def test_token_ids_need_no_tokenizer_and_models_share_nothing(simulate):
+    log = "\n".join(json.dumps({"model": name, "prompt": [*range(32)]}) for name in "abca")
+    assert simulate(log, "--capacity-tokens", 1000, "--json")["hit_rate"] == 1 / 4
+
+
+@pytest.mark.parametrize(
+    "stamps",
+    [
+        (0, 3_600_000),
+        (1.7e9, 1.7e9 + 3600),
+        (1_700_000_000_000, 1_700_003_600_000),
+        ("2025-01-01T10:00:00Z", "2025-01-01T12:00:00+01:00"),
+    ],
+)
+def test_the_advice_says_how_long_the_log_is_and_what_it_would_write(simulate, stamps):
+    log = "\n".join(json.dumps({"timestamp": t, "body": {"prompt": [1] * 16}}) for t in stamps)
+    output = " ".join(simulate(log, "--token-bytes", 1024).split())
+    assert "covers 1 hour" in output
+    assert "384 KiB a day. That is 24.0 times the disk" in output
+
+
+def test_templates_get_what_a_server_would_give_them(simulate, tmp_path):
+    tiny().config.save_pretrained(tmp_path / "model")
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (
+        "{{ head }}{% for _, value in messages[0].tool_calls[0].function.arguments | items %}"
+        "{{ value }}{% endfor %}"
+    )
+    tokenizer.save_pretrained(tmp_path / "model")
+    message = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a": "xyz"}'}}]}
+    chat = {"messages": [message], "chat_template_kwargs": {"head": "ab"}}
+    log = "\n".join(map(json.dumps, [chat, {"prompt": ["cut\ud83d"]}]))
+    assert simulate(log, "--model", tmp_path / "model", "--json")["prompt_tokens"] == 5 + 4
 
 
 def test_chat_requests_go_through_the_models_template(simulate, tmp_path):

@@ -1,5 +1,6 @@
 """`kvkeep simulate`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from kvkeep.simulator.replay import Trace
     from kvkeep.simulator.sweep import Sweep
 
-_COUNT = click.IntRange(1)
+_COUNT, _CAPACITY = click.IntRange(1, 2**32), click.IntRange(0, 2**62)
 _QUIET = 1.0  # seconds before a progress bar appears
 
 
@@ -27,7 +28,7 @@ _QUIET = 1.0  # seconds before a progress bar appears
     metavar="N",
     help="Tokens a block. [default: 512 for hash_ids, 16 for text]",
 )
-@click.option("--capacity-tokens", type=click.IntRange(0), metavar="N", help="Try only this size.")
+@click.option("--capacity-tokens", type=_CAPACITY, metavar="N", help="Try only this size.")
 @click.option(
     "--policy",
     type=click.Choice(["default", "lru", "optimum"]),
@@ -51,16 +52,18 @@ def simulate(
 ) -> None:
     """Replay a request log, to see how much cache it needs.
 
-    TRACE is JSON Lines, or - for standard input: Mooncake's hash_ids and input_length, or
-    OpenAI-style requests, which need --model. The hit rate is leading stored tokens over all
-    prompt tokens.
+    TRACE is JSON Lines, plain or gzipped, or - for standard input: Mooncake's hash_ids and
+    input_length, or OpenAI-style requests, whose text needs --model. The hit rate is leading stored
+    tokens over all prompt tokens.
     """
-    from kvkeep.simulator.logs import read_log  # noqa: PLC0415 - imports NumPy
+    from kvkeep.simulator.logs import lines_of, read_log  # noqa: PLC0415 - imports NumPy
 
     if capacity_tokens is not None and html:
         raise click.UsageError("--html plots a sweep: leave out --capacity-tokens")
     if capacity_tokens is None and policy:
         raise click.UsageError("a sweep tries every policy: give --capacity-tokens with --policy")
+    if html:
+        _check_page(html, log)
     tokenize: Any = _needs_model
     if model is not None:
         from kvkeep.simulator.served_model import ServedModel  # noqa: PLC0415 - imports torch
@@ -71,13 +74,22 @@ def simulate(
     name = str(getattr(log, "name", "-"))
     with (
         one_line_errors(f"read {name}"),
-        tqdm(log.read().splitlines(), "Reading", delay=_QUIET, leave=False, disable=None) as lines,
+        tqdm(lines_of(log.read()), "Reading", delay=_QUIET, leave=False, disable=None) as lines,
     ):
         trace = read_log(lines, tokenize, block_tokens)
     if capacity_tokens is None:
         _sweep(trace, token_bytes, Path(name).name, html, as_json)
     else:
         _replay(trace, capacity_tokens, policy or "default", as_json)
+
+
+def _check_page(html: Path, log: BinaryIO) -> None:
+    """Before the replay, which may take minutes."""
+    with one_line_errors("write the page"):
+        if not html.parent.is_dir():
+            raise ValueError(f"there is no folder {html.parent}")
+        if html.exists() and os.path.samestat(html.stat(), os.fstat(log.fileno())):
+            raise ValueError(f"{html} is the log itself")
 
 
 def _needs_model(request: dict[str, Any]) -> NoReturn:
@@ -128,6 +140,8 @@ def _totals(trace: "Trace") -> dict[str, object]:
         "requests": len(trace.requests),
         "prompt_tokens": trace.prompt_tokens,
         "block_tokens": trace.block_tokens,
+        "distinct_tokens": trace.distinct_tokens,
+        "seconds": trace.seconds or None,
     }
 
 

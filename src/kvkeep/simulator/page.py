@@ -6,14 +6,14 @@ from html import escape
 
 from kvkeep.simulator.sweep import POLICIES, Sweep
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 750, 24, 360
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 750, 24, 360
 _STYLE = """
 :root { color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif }
 body { max-width: 52rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.5rem; overflow-wrap: anywhere }
-p { margin: .25rem 0 }
+p { margin: .5rem 0 }
 figure { margin: 1.5rem 0; overflow-x: auto }
-svg { min-width: 36rem; font-size: 13px; fill: currentColor }
+svg { font-size: 13px; fill: currentColor }
 line { stroke: #8884 }
 polyline { fill: none; stroke: currentColor; stroke-width: 2.5 }
 .default { color: #1a7fdb }
@@ -22,6 +22,13 @@ polyline { fill: none; stroke: currentColor; stroke-width: 2.5 }
 figcaption b { margin-right: 1.5rem }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { text-align: right; padding: .2rem .5rem; border-bottom: 1px solid #8884 }
+td { white-space: nowrap }
+@media (max-width: 36rem) {
+  svg { font-size: 24px }
+  .minor { display: none }
+  table { font-size: .8rem }
+  th, td { padding: .2rem }
+}
 """
 
 
@@ -43,9 +50,9 @@ def page(sweep: Sweep, name: str) -> str:
 {"".join(f"<p>{line}</p>" for line in sweep.verdict())}
 <figure>
 <figcaption>{legend}</figcaption>
-<svg viewBox="0 0 800 410" role="img" aria-label="{title}">{"".join(_plot(sweep))}</svg>
+<svg viewBox="0 0 830 425" role="img" aria-label="{title}">{"".join(_plot(sweep))}</svg>
 </figure>
-<table>{table}</table>
+<figure><table>{table}</table></figure>
 <p>The hit rate is leading stored tokens over all prompt tokens. The optimum knows the future.</p>
 </html>
 """
@@ -63,11 +70,12 @@ def _plot(sweep: Sweep) -> Iterator[str]:
     for percent in range(0, top + 1, step):
         yield f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y(percent)}" y2="{y(percent)}"/>'
         yield f'<text x="{_LEFT - 10}" y="{y(percent) + 4}" text-anchor="end">{percent}%</text>'
-    for x, capacity in zip(xs, sweep.capacities, strict=True):
+    for index, (x, capacity) in enumerate(zip(xs, sweep.capacities, strict=True)):
         label = sweep.size(capacity).removesuffix(" tokens")
-        yield f'<text x="{x}" y="{_BOTTOM + 22}" text-anchor="middle">{label}</text>'
+        minor = ' class="minor"' if index % 2 else ""
+        yield f'<text x="{x}" y="{_BOTTOM + 28}" text-anchor="middle"{minor}>{label}</text>'
     axis = "Cache size" if sweep.token_bytes else "Cache size, in tokens"
-    yield f'<text x="50%" y="{_BOTTOM + 44}" text-anchor="middle">{axis}</text>'
+    yield f'<text x="50%" y="{_BOTTOM + 58}" text-anchor="middle">{axis}</text>'
     for policy, label in reversed(POLICIES.items()):
         points = [(x, y(100 * rate), rate) for x, rate in zip(xs, sweep.rates[policy], strict=True)]
         path = " ".join(f"{x},{height}" for x, height, _ in points)

@@ -23,6 +23,8 @@ class Trace:
     """The keys of each prompt's whole blocks."""
     block_tokens: int
     prompt_tokens: int
+    seconds: float = 0
+    """From the first request to the last, where the log tells."""
 
     @cached_property
     def distinct_tokens(self) -> int:

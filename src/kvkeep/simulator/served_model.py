@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -38,8 +39,12 @@ class ServedModel:
     def tokenize(self, request: dict[str, Any]) -> list[int]:
         """The prompt of a chat or completion request. Raises ValueError."""
         messages, prompt = request.get("messages"), request.get("prompt")
+        if messages is None and isinstance(prompt, list):
+            if len(prompt) != 1:
+                raise ValueError("it has a batch of prompts: write one a line")
+            (prompt,) = prompt
         if messages is None and isinstance(prompt, str):
-            return list(self._tokenizer.encode(prompt, verbose=False))
+            return self._encode(prompt, special=True)
         if not (isinstance(messages, list) and messages):
             raise ValueError("a request needs hash_ids, a list of messages, or a prompt")
         if not self._tokenizer.chat_template:
@@ -51,10 +56,15 @@ class ServedModel:
                 tools=request.get("tools") or None,
                 add_generation_prompt=True,
                 tokenize=False,
+                **request.get("chat_template_kwargs") or {},
             )
-            return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+            return self._encode(text, special=False)
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template refuses it: {error}") from None
+
+    def _encode(self, text: str, *, special: bool) -> list[int]:
+        whole = text.encode(errors="replace").decode()  # logs cut emoji in half
+        return list(self._tokenizer.encode(whole, add_special_tokens=special, verbose=False))
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -68,7 +78,18 @@ def _plain(message: Any) -> dict[str, Any]:
     content = message.get("content") or ""
     if isinstance(content, list):
         content = "\n".join(map(_text_of, content))
-    return message | {"content": content}
+    plain = message | {"content": content}
+    if isinstance(calls := message.get("tool_calls"), list):
+        plain["tool_calls"] = list(map(_parsed, calls))
+    return plain
+
+
+def _parsed(call: Any) -> Any:
+    """The API has a call's arguments as JSON text, which servers parse for the template."""
+    with suppress(LookupError, TypeError, ValueError):
+        arguments = json.loads(call["function"]["arguments"] or "{}")
+        return call | {"function": call["function"] | {"arguments": arguments}}
+    return call
 
 
 def _text_of(part: Any) -> str:

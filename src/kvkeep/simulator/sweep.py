@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import humanfriendly
+
+from kvkeep.policy.wear import DAY
 from kvkeep.settings import format_size
 from kvkeep.simulator.replay import Trace, hit_rates
 
@@ -63,8 +66,24 @@ class Sweep:
         lines = [f"{whole}: a cache of any size restores {self.ceiling:.1%} of them at most."]
         for tier, capacity in self.advice.items():
             rate = self.rates["default"][self.capacities.index(capacity)]
+            untried = capacity == self.capacities[0] > self.trace.block_tokens
             lines.append(
                 f"{tier.capitalize()}: {self.size(capacity)} restores {rate:.1%}, "
                 f"which is {rate / self.ceiling:.0%} of that."
+                + (" Less may do: no smaller size was tried." if untried else "")
             )
-        return lines
+        return lines + self._caveats()
+
+    def _caveats(self) -> list[str]:
+        later = "Prefixes that come back later than that are not in it, and would need more disk."
+        if (seconds := self.trace.seconds) < 1:
+            return [f"These sizes hold for as long a time as the log covers. {later}"]
+        span = humanfriendly.format_timespan(round(seconds), max_units=2)
+        daily = round(self.trace.distinct_tokens * DAY / seconds)
+        wear = f"At this pace, new KV comes to {self.size(daily)} a day."
+        if (turns := daily / self.advice["disk"]) > 1:
+            wear += (
+                f" That is {turns:,.1f} times the disk above, and by default a drive takes its own "
+                "size a day: for these hit rates, use more drives or raise KVKEEP_WRITE_LIMIT."
+            )
+        return [f"The log covers {span}. {later}", wear]
