@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from kvkeep.arrays import Mask
+from kvkeep.arrays import FAMILY_BYTES, Mask
 from kvkeep.cache import pinning
 from kvkeep.cache.clearing import clear
 from kvkeep.cache.diagnosis import diagnose
@@ -90,15 +90,26 @@ class Inspection:
         return [pin for pin in self._runtime.pins.all() if model in (None, pin.model)]
 
     def pin(self, model: str, tokens: Sequence[int], salt: Salt, label: str) -> tuple[int, int]:
-        """Under the identities that hold it, or else all. Returns the tokens pinned and stored."""
-        candidates = []
+        """Returns the tokens pinned and stored.
+
+        It pins for every shard of each engine's latest identity, and of any that holds the prefix.
+        """
+        candidates, holders = [], set()
+        latest: dict[str, bytes] = {}
         for own in self._identities(model):
             chain_of = sglang_chain if is_sglang(own.identity) else Chain.from_tokens
             chain = chain_of(tokens, own.block_tokens, salt=salt)
             hit = longest_hit(own.layout, list(map(self._runtime.stored, own.keys(chain))))
-            candidates.append((own, chain, hit == chain.tokens))
-        chosen = [c for c in candidates if c[2]] or candidates
-        return max((c.tokens, pinning.pin(self._runtime, own, c, label)) for own, c, _ in chosen)
+            family = own.ids[0][:FAMILY_BYTES]
+            candidates.append((family, own, chain))
+            latest.setdefault(str(own.identity.get("config.engine")).partition(" ")[0], family)
+            if 0 < hit == chain.tokens:
+                holders.add(family)
+        return max(
+            (chain.tokens, pinning.pin(self._runtime, own, chain, label))
+            for family, own, chain in candidates
+            if family in holders or family in latest.values()
+        )
 
     def unpin(self, id_: str) -> bool:
         return pinning.unpin(self._runtime, id_)

@@ -7,7 +7,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from click.testing import CliRunner
 
+import kvkeep
 from kvkeep.cli import main
+from tests.engine import Engine
 from tests.engines.transformers.models import byte_tokenizer, tiny
 
 
@@ -46,24 +48,54 @@ def test_pins_are_listed_and_removed(cli, model, manual):
     assert "0.0% of the" in cli("stats")
 
 
-def test_a_file_past_the_context_is_named(cli, model, manual):
-    manual.write_text("x" * 400)
-    assert "manual.txt: it has 403 tokens" in cli("warm", "--model", model, manual, status=1)
+def test_files_that_fail_are_named_leave_no_pin_and_stop_no_other(cli, model, manual):
+    manual.with_name("long.txt").write_text("x" * 400)
+    manual.with_name("brief.txt").write_text("x")
+    output = cli("warm", "--model", model, manual.parent, "--pin", status=1)
+    assert "long.txt: it has 403 tokens" in output
+    assert "brief.txt: a pin needs a whole block" in output
+    assert "128 stored, 128 pinned" in output
+    assert [pin["label"] for pin in cli("pin", "--json")] == [str(manual)]
+    manual.write_text("")
+    assert "manual.txt' is empty" in cli("warm", "--model", model, manual, status=1)
 
 
-def test_a_server_computes_its_own_kv(cli, manual):
+def test_a_file_is_pinned_before_the_write_limit_can_refuse_it(cli, model, manual, monkeypatch):
+    monkeypatch.setenv("KVKEEP_WRITE_LIMIT", "4KiB")
+    cli("warm", "--model", model, manual, "--pin")
+    assert cli("pin", "--model", model, manual, "--json")[0]["stored_tokens"] == 128
+
+
+def test_a_pin_is_for_every_shard_of_each_engines_latest_identity(cli, model, manual, folder):
+    shards = [("old", 0, 1, "a 1"), ("new", 0, 2, "a 2"), ("new", 1, 2, "a 2"), ("old", 0, 1, "b")]
+    for weights, rank, size, engine in shards:
+        with kvkeep.Store(folder) as store:
+            Engine(store, model=kvkeep.Model("m", weights, rank, size, config={"engine": engine}))
+    cli("pin", "--model", "m", "--tokenizer", model, manual)
+    assert len(cli("pin", "--json")) == 3
+
+
+def test_a_server_computes_its_own_kv_under_its_own_name_for_the_model(cli, manual):
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"data": [{"id": "alias", "root": "m"}]}')
+
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            asked.append((self.path, body["messages"][0]["role"], body["max_tokens"]))
+            asked.append((self.path, body.pop("messages")[0]["role"], body))
             self.send_response(200)
             self.end_headers()
             self.wfile.write(b'{"usage": {"prompt_tokens": 40}}')
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/v1/"
-        assert "40 tokens" in cli("warm", "--model", "m", "--url", url, "--as", "system", manual)
-    assert asked == [("/v1/chat/completions", "system", 1)]
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        argv = ["--url", f"http://127.0.0.1:{server.server_port}/v1/", "--as", "system", manual]
+        assert "40 tokens" in cli("warm", "--model", "m", "--salt", "s", *argv)
+        assert "no model 'n', but 'alias'" in cli("warm", "--model", "n", *argv, status=1)
+        server.shutdown()
+    body = {"model": "alias", "max_tokens": 1, "cache_salt": "s"}
+    assert asked == [("/v1/chat/completions", "system", body)]

@@ -4,22 +4,31 @@ import click
 
 from kvkeep.cli.common import dir_option, inspecting, json_option, print_json, printable
 from kvkeep.cli.display import count, line, show, table
-from kvkeep.cli.prefix import Prefixes, pin_tokens, role_option
-from kvkeep.cli.prompt import read_prompt
+from kvkeep.cli.prefix import (
+    Prefixes,
+    pin_tokens,
+    read_texts,
+    role_option,
+    salt_option,
+    tokenizer_option,
+    unpinning_on_error,
+)
 
 
 @click.command()
 @dir_option
 @json_option
 @click.option("--model", metavar="M", help="A model, named as in `kvkeep ls`.")
+@tokenizer_option
 @role_option
-@click.option("--salt", metavar="S", help="The tenant's salt (vLLM's cache_salt).")
+@salt_option
 @click.option("--remove", is_flag=True, help="Unpin, by the id or the file that the list shows.")
 @click.argument("files", nargs=-1)
 def pin(
     folder: str | None,
     as_json: bool,
     model: str | None,
+    tokenizer: str | None,
     role: str,
     salt: str | None,
     remove: bool,
@@ -41,12 +50,10 @@ def pin(
     elif model is None:
         raise click.UsageError("a pin needs --model: `kvkeep ls` lists the models")
     else:
-        texts = {file: read_prompt(file, None, verbatim=True) for file in files}
-        prefixes = Prefixes(model, role)
-        pins = [
-            pin_tokens(folder, model, prefixes.tokens(text), file, salt or None)
-            for file, text in texts.items()
-        ]
+        texts, prefixes, pins = read_texts(files), Prefixes(tokenizer or model, role), []
+        for file, text in texts.items():
+            with unpinning_on_error(folder, file):
+                pins.append(pin_tokens(folder, model, prefixes.tokens(text), file, salt or None))
         if as_json:
             print_json(pins)
         else:

@@ -1,12 +1,14 @@
 """A file as the start of prompts, for `warm` and `pin`."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from kvkeep.cli.common import inspecting, one_line_errors, require_model
+from kvkeep.cli.prompt import read_file
 
 role_option = click.option(
     "--as",
@@ -17,6 +19,18 @@ role_option = click.option(
     help="Where prompts have the file: at the start of the first user message, as the system "
     "message, or at the start of a text with no chat template.",
 )
+salt_option = click.option("--salt", metavar="S", help="The tenant's salt (vLLM's cache_salt).")
+tokenizer_option = click.option(
+    "--tokenizer", metavar="T", help="A hub name or folder, if the model's name is neither."
+)
+
+
+def read_texts(files: Iterable[object]) -> dict[str, str]:
+    texts = {file: read_file(file) for file in map(str, files)}
+    for file, text in texts.items():
+        if not text:
+            raise click.ClickException(f"{file!r} is empty")
+    return texts
 
 
 def request_of(text: str, role: str, question: str) -> dict[str, Any]:
@@ -49,5 +63,21 @@ def pin_tokens(
 ) -> dict[str, object]:
     with inspecting(folder) as inspection:
         require_model(inspection, model)
-        pinned, stored = inspection.pin(model, tokens, salt, label)
+        with one_line_errors(f"pin {label}"):
+            pinned, stored = inspection.pin(model, tokens, salt, label)
     return {"file": label, "pinned_tokens": pinned, "stored_tokens": stored}
+
+
+@contextmanager
+def unpinning_on_error(folder: str | None, label: str) -> Iterator[None]:
+    """Leaves no new pins for a file that fails, such as those of only some shards."""
+    with inspecting(folder) as inspection:
+        before = {pin.id for pin in inspection.pins()}
+    try:
+        yield
+    except click.ClickException:
+        with inspecting(folder) as inspection:
+            for pin in inspection.pins():
+                if pin.label == label and pin.id not in before:
+                    inspection.unpin(pin.id)
+        raise

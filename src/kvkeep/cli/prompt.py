@@ -9,7 +9,8 @@ prompt_file_option = click.option(
 
 def read_prompt(file: str | None, text: str | None, *, verbatim: bool = False) -> str:
     """The parts become paragraphs, unless they are to be joined `verbatim`."""
-    parts = [_read(file) if file is not None else "", _read(text) if text == "-" else text or ""]
+    head = read_file(file) if file is not None else ""
+    parts = [head, read_file(text) if text == "-" else text or ""]
     prompt = "".join(parts) if verbatim else "\n\n".join(p.rstrip() for p in parts if p.strip())
     if not prompt:
         raise click.ClickException("the prompt is empty: give TEXT, --prompt-file or both")
@@ -20,7 +21,7 @@ def read_prompt(file: str | None, text: str | None, *, verbatim: bool = False) -
     return prompt
 
 
-def _read(path: str) -> str:
+def read_file(path: str) -> str:
     source = "standard input" if path == "-" else repr(path)
     try:
         with click.open_file(path, encoding="utf-8-sig") as file:

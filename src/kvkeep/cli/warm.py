@@ -1,11 +1,7 @@
 """`kvkeep warm`."""
 
-import json
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
-from contextlib import ExitStack
-from http.client import HTTPException
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +10,27 @@ from tqdm import tqdm
 
 import kvkeep
 from kvkeep.cli.common import dir_option, json_option, one_line_errors, print_json, printable
-from kvkeep.cli.prefix import Prefixes, pin_tokens, request_of, role_option
-from kvkeep.cli.prompt import read_prompt
-
-_LONGEST_PREFILL = 3600  # seconds
+from kvkeep.cli.display import count
+from kvkeep.cli.prefix import (
+    Prefixes,
+    pin_tokens,
+    read_texts,
+    request_of,
+    role_option,
+    salt_option,
+    tokenizer_option,
+    unpinning_on_error,
+)
+from kvkeep.cli.server import Server
 
 
 @click.command()
 @dir_option
 @json_option
 @click.option("--model", required=True, metavar="M", help="A model's hub name or folder.")
+@tokenizer_option
 @role_option
+@salt_option
 @click.option("--url", metavar="URL", help="Have this vLLM or SGLang server compute them.")
 @click.option("--api-key", metavar="K", envvar="KVKEEP_API_KEY", help="The server's key.")
 @click.option("--pin", is_flag=True, help="Also keep them from eviction.")
@@ -33,7 +39,9 @@ def warm(
     folder: str | None,
     as_json: bool,
     model: str,
+    tokenizer: str | None,
     role: str,
+    salt: str | None,
     url: str | None,
     api_key: str | None,
     pin: bool,
@@ -44,28 +52,40 @@ def warm(
     PATHS are UTF-8 files, or folders of them. KV serves only the engine that computed it:
     Transformers, as for `kvkeep generate`, or the server at --url.
     """
-    texts = {str(file): read_prompt(str(file), None, verbatim=True) for file in _files(paths)}
-    if not texts:
+    if salt and not url:
+        raise click.UsageError("only servers have tenants: give --url with --salt")
+    if not (texts := read_texts(_files(paths))):
         raise click.ClickException("there are no files to warm")
-    prefixes = Prefixes(model, role) if pin or not url else None
+    with one_line_errors("use the server"):
+        server = Server(url, api_key, model) if url else None
+    prefixes = Prefixes(tokenizer or model, role) if pin or not server else None
+
+    def compute(file: str, text: str) -> dict[str, Any]:
+        tokens, result = prefixes.tokens(text) if prefixes else [], {}
+        if pin:  # first, or a full tier or the write limit would keep only the file's head
+            pinned = pin_tokens(folder, model, tokens, file, salt or None)
+            result = {"pinned_tokens": pinned["pinned_tokens"]}
+        with one_line_errors(f"warm {file}"):
+            if server:
+                tenant = {"cache_salt": salt} if salt else {}
+                return result | {"tokens": server.compute(request_of(text, role, "?") | tenant)}
+            return result | {"tokens": len(tokens), "stored_tokens": warmer.warm(tokens)}
+
     results = []
     with ExitStack() as stack:
-        warmer = None if url else _warmer(stack, folder, model)
+        warmer: Any = None if server else _warmer(stack, folder, model)
         for file, text in tqdm(texts.items(), "Warming", unit="file", leave=False, disable=None):
-            tokens = prefixes.tokens(text) if prefixes else []
-            with one_line_errors(f"warm {file}"):
-                if warmer:
-                    result = {"tokens": len(tokens), "stored_tokens": warmer.warm(tokens)}
-                else:
-                    body = request_of(text, role, "?") | {"model": model, "max_tokens": 1}
-                    result = {"tokens": _ask(str(url), api_key, body)}
-            results.append({"file": file} | result)
-            if pin:
-                results[-1] |= pin_tokens(folder, model, tokens, file)
+            try:
+                with unpinning_on_error(folder, file) if pin else nullcontext():
+                    results.append({"file": file} | compute(file, text))
+            except click.ClickException as error:
+                results.append({"file": file, "error": error.message})
             if not as_json:
-                tqdm.write(printable(_summary(results[-1])))
+                tqdm.write(printable(results[-1].get("error") or _summary(results[-1])))
     if as_json:
         print_json(results)
+    if failed := sum("error" in result for result in results):
+        raise click.ClickException(f"{count(failed, 'file')} of {len(results):,} failed")
 
 
 def _files(paths: tuple[Path, ...]) -> Iterator[Path]:
@@ -86,27 +106,9 @@ def _warmer(stack: ExitStack, folder: str | None, model: str) -> Any:
     with one_line_errors("use the store"):
         store = stack.enter_context(kvkeep.Store(folder))
     with one_line_errors("warm"):
-        return Warmer(model, store)
-
-
-def _ask(url: str, api_key: str | None, body: dict[str, Any]) -> int:
-    """Returns the prompt's tokens. Raises OSError and ValueError."""
-    if not url.startswith(("http://", "https://")):
-        raise ValueError(f"{url!r} is not a server: write one like http://localhost:8000")
-    route = "completions" if "prompt" in body else "chat/completions"
-    address = f"{url.rstrip('/').removesuffix('/v1')}/v1/{route}"
-    request = urllib.request.Request(
-        address, json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    if api_key:
-        request.add_unredirected_header("Authorization", f"Bearer {api_key}")
-    try:
-        with urllib.request.urlopen(request, timeout=_LONGEST_PREFILL) as reply:
-            return int(json.load(reply)["usage"]["prompt_tokens"])
-    except urllib.error.HTTPError as error:
-        raise ValueError(f"{error}: {error.read(500).decode(errors='replace')}") from None
-    except (HTTPException, json.JSONDecodeError, LookupError, TypeError):
-        raise ValueError(f"{address} does not answer as OpenAI's API does") from None
+        warmer = Warmer(model, store)
+    store.flush()  # so that a pin finds the model
+    return warmer
 
 
 def _summary(result: dict[str, Any]) -> str:
