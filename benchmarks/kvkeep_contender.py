@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import crew
 from benchmarks.bound import KEEPS_THE_NEWEST, Bound
-from benchmarks.cases import FULL, JUST_OPENED, NO_MEMORY, Case
+from benchmarks.cases import FULL, HEADLINE, JUST_OPENED, NO_MEMORY, Case
 from benchmarks.contest import Round
 from benchmarks.workload import Workload, drop_page_cache
 from kvkeep import Store
@@ -23,7 +23,8 @@ class Running:
         self._case, self._work, self._full = case, work, state == FULL
         memory = 0 if state == NO_MEMORY else case.tier_bytes
         room = case.tier_bytes * (1 if self._full else 4)
-        opened = partial(Store, folder, memory, policy=KEEPS_THE_NEWEST if self._full else None)
+        policy = KEEPS_THE_NEWEST if self._full and case != HEADLINE else None
+        opened = partial(Store, folder, memory, policy=policy)
         self._store = stack.enter_context(opened(disk=room * disk))
         self._bound = Bound(self._store, work)
         # It shares the memory tier only, so it can empty that and leave the disk.

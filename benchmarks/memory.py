@@ -1,9 +1,9 @@
 """The memory tier.
 
 The headline is one request of 4,096 tokens of Llama-3-8B's KV (512 MiB) in shuffled blocks of 16,
-through `Store.bind`. Each other row changes one thing. kvkeep's tier is full, so that saves evict;
-full tiers have `policy="lru"`, which never declines a prompt. The limit is the better of two kinds
-of `memcpy`, on as many threads as kvkeep copies with.
+through `Store.bind`. Each other row changes one thing. kvkeep's tier is full, so that saves evict.
+Except in the headline, full tiers have `policy="lru"`, which never declines a prompt. The limit is
+the better of two kinds of `memcpy`, on as many threads as kvkeep copies with.
 
 The peer is LMCache 0.5.6: its server, driven by the adapters of its vLLM connector, with an empty
 pool. It stores nothing under 256 tokens, and is given the hybrid as full attention: each contender

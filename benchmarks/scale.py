@@ -22,9 +22,9 @@ from benchmarks.report import Cell, progress, sized
 from kvkeep import Model, Store
 from kvkeep.cache.bound import BoundCache
 from kvkeep.inspection import snapshot_of
+from kvkeep.tiers.disk.ledger import Ledger
 from kvkeep.tiers.disk.quota import Quota, file_size
 from kvkeep.tiers.entry import PAGE, Entry, Slot
-from kvkeep.tiers.indexing.index import Index
 from kvkeep.tiers.records.database import Database
 from kvkeep.tiers.records.folder import SHARDS, Folder
 
@@ -76,14 +76,14 @@ class _FullTier:
         for shard in range(SHARDS):
             folder.draft(shard << 8)
         ids = np.sort(random.integers(2**62, size=entries)).tolist()
-        with closing(Index(ledger, folder.path / "owners", space, None)) as index:
+        with closing(Ledger(ledger, folder.path / "owners", space, None)) as index:
             for start in range(0, entries, _FILLED_AT_ONCE):
                 batch = ids[start : start + _FILLED_AT_ONCE]
                 keys = random.bytes(32 * len(batch))
                 slots = [
                     Slot(id_, 0, _filler(keys[32 * n : 32 * n + 32])) for n, id_ in enumerate(batch)
                 ]
-                index.adopt(slots, 1 + start, Quota.charge)
+                index.adopt(slots, 1 + start)
         for id_ in ids[:_FILLED_AT_ONCE]:  # the coldest, which will be evicted
             folder.file(id_).touch()
         for shard, others in itertools.groupby(sorted(ids[_FILLED_AT_ONCE:], key=_shard), _shard):

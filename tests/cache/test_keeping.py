@@ -1,6 +1,7 @@
 """What a store keeps: by what it has learned, by pins, by age and under the write limit."""
 
 import sqlite3
+import threading
 import time
 from contextlib import closing
 
@@ -16,6 +17,7 @@ from kvkeep.inspection import Inspection
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
 from kvkeep.simulator.replay import hit_rates
+from kvkeep.tiers.format import files
 from tests.engine import BLOCK_BYTES, BLOCK_TOKENS, MODEL, Engine, entry_files, prompt
 
 SIZE = 64 * BLOCK_BYTES
@@ -51,6 +53,28 @@ def hot_among_scans(engine, rounds, first=0):
 def test_a_prompt_that_comes_back_survives_scans(folder, tiers, policy, hit):
     with kvkeep.Store(folder, *tiers, policy=policy) as store:
         assert hot_among_scans(Engine(store), 18) == hit
+
+
+def test_a_one_off_that_waits_for_the_disk_does_not_keep_others_out_of_memory(
+    open_store, monkeypatch
+):
+    store, caught_up = open_store(SIZE, 16 * SIZE), threading.Event()
+    engine = Engine(store)
+    hot_among_scans(engine, 18)
+    store.clear()
+    for seed in range(500, 508):  # each comes back, and so gets a lease
+        for _ in range(3):
+            serve(engine, prompt(seed, 8))
+    store.flush()
+    write = files.write_file
+    monkeypatch.setattr(files, "write_file", lambda *args: caught_up.wait() and write(*args))
+    try:
+        for seed in (600, 601):
+            engine.cache.save(prompt(seed, 2), range(2)).result()
+        chain = Chain.from_tokens(prompt(601, 2), BLOCK_TOKENS)
+        assert engine.cache._cache.held(chain)["memory"][0].all()
+    finally:
+        caught_up.set()
 
 
 def test_a_new_memory_tier_starts_with_what_was_learned(folder):

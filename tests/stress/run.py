@@ -86,7 +86,7 @@ class Run:
     def _work(self, watch):
         # Small, so that a prompt has many. Compression needs more than a page to save one.
         size = PAGE * (4 if watch.seat == COMPRESSOR else 1)
-        mock.patch("kvkeep.cache.saving.ENTRY_BYTES", size).start()
+        mock.patch("kvkeep.cache.packing.ENTRY_BYTES", size).start()
         Worker(watch, self._site.store, self._site.remote).run()
 
     def _sample(self, seconds):

@@ -3,27 +3,25 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from kvkeep.arrays import KEY_BYTES, Bytes, Keys, Mask, as_keys, stretches
+from kvkeep.arrays import Bytes, Keys
 from kvkeep.cache.background.disk_writer import Write
 from kvkeep.cache.background.requests import Step
 from kvkeep.cache.background.upload import Parcel, Upload
 from kvkeep.cache.background.uploads import Uploads
 from kvkeep.cache.background.write_behind import Ticket
 from kvkeep.cache.job import Lane, Place, batched
+from kvkeep.cache.packing import Pack, Packer
 from kvkeep.cache.runtime import Runtime
 from kvkeep.layout.groups import longest_hit
 from kvkeep.metrics.events import Reason
-from kvkeep.tiers.entry import ENTRY_BYTES, MAX_BLOCKS, Entry, Slot
+from kvkeep.tiers.entry import Slot
 from kvkeep.transfer.mover import Piece
 
-# An entry stays whole for the sake of any one block, which costs a small tier hits.
-_ENTRIES_A_TIER, _ENTRIES_IN_THE_LAST = 32, 128  # at least
-_SMALL_FILE = 256 << 10  # below this, trailers and trips to the disk cost more
 _WAVE_BYTES = 256 << 20  # reserved and published in one transaction each
 
 # A slow disk holds the engine's blocks for this long at most; then the rest is dropped.
@@ -31,22 +29,13 @@ _GRACE_SECONDS = 5.0
 _SLOWEST_DISK = 100e6  # bytes a second
 
 
-@dataclass
-class _Pack:
-    """An entry to be made from some of a lane's blocks."""
-
-    lane: Lane
-    span: slice
-    entry: Entry
-
-
-_Copies = list[tuple[_Pack, Slot, Future[bool]]]
+_Copies = list[tuple[Pack, Slot, Future[bool]]]
 
 
 class Save:
     def __init__(self, runtime: Runtime, lanes: Sequence[Lane], step: Step) -> None:
-        self._runtime, self._lanes, self._at = runtime, lanes, step.at or Place.head()
-        self._step = step
+        self._runtime, self._lanes, self._step = runtime, lanes, step
+        self._packer = Packer(lanes, step.at or Place.head(), *runtime.tiers)
         moved = sum(int(lane.addressed.sum()) * lane.group.block_bytes for lane in lanes)
         self._deadline = time.monotonic() + _GRACE_SECONDS + moved / _SLOWEST_DISK
         self._copies: list[Future[bool]] = []
@@ -58,7 +47,7 @@ class Save:
         in_memory = {lane: memory.contains(lane.keys) for lane in self._lanes}
         on_disk = {lane: disk.contains(lane.keys) for lane in self._lanes}
         self._kept = {lane: in_memory[lane] | on_disk[lane] for lane in self._lanes}
-        packs = self._pack(self._kept)
+        packs = self._packer.pack(self._kept)
         held = sum(int(mask.sum()) * lane.group.block_bytes for lane, mask in in_memory.items())
         weight = held + sum(pack.entry.size for pack in packs)
         ticket = Ticket(self._lanes[0].namespace, self._runtime.use(self._step), weight)
@@ -91,37 +80,6 @@ class Save:
             self._runtime.metrics.lose((pack.entry.key() for pack in lost), Reason.DROPPED)
         return longest_hit([lane.group for lane in self._lanes], list(self._kept.values()))
 
-    def _pack(self, held: dict[Lane, Mask]) -> list[_Pack]:
-        """The blocks that are not `held`, heads first."""
-        size = self._entry_bytes()
-        packs = []
-        for lane in self._lanes:
-            group, before_first = lane.group, self._at.parent ^ as_keys(lane.namespace)
-            step = min(max(size // group.block_bytes, 1), MAX_BLOCKS)
-            for missing in stretches(lane.addressed & ~held[lane]):
-                for start in missing[::step]:
-                    span = slice(start, min(start + step, missing.stop))
-                    parent = lane.keys[start - 1] if start else before_first
-                    entry = Entry(
-                        namespace=lane.namespace,
-                        tenant=lane.shelf.tenant,
-                        parent=parent.tobytes() or bytes(KEY_BYTES),
-                        depth=self._at.tokens + start * group.block_tokens,
-                        block_bytes=group.block_bytes,
-                        keys=lane.keys[span].tobytes(),
-                    )
-                    packs.append(_Pack(lane, span, entry))
-        return sorted(packs, key=lambda pack: pack.entry.depth)
-
-    def _entry_bytes(self) -> int:
-        memory, disk = tiers = self._runtime.tiers
-        sizes = [ENTRY_BYTES, *(tier.budget // _ENTRIES_A_TIER for tier in tiers if tier)]
-        if disk:
-            sizes.append(max(disk.budget // _ENTRIES_IN_THE_LAST, _SMALL_FILE))
-        elif memory:
-            sizes.append(memory.budget // _ENTRIES_IN_THE_LAST)
-        return min(sizes)
-
     def _write_from_memory(self, keys: Keys) -> None:
         """Repairs the disk's copy of what only memory holds."""
         memory = self._runtime.memory
@@ -129,7 +87,7 @@ class Save:
         writes = [Write(slot.entry, partial(memory.data, slot), source=slot) for slot in slots]
         self._runtime.write_behind.submit(self._ticket, writes)
 
-    def _into_memory(self, packs: list[_Pack]) -> list[_Pack]:
+    def _into_memory(self, packs: list[Pack]) -> list[Pack]:
         """Returns the packs that memory has no room for."""
         memory = self._runtime.memory
         block_tokens = {lane.namespace: lane.group.block_tokens for lane in self._lanes}
@@ -144,7 +102,9 @@ class Save:
             slots = memory.reserve([pack.entry for pack in wave], use)
             if slots is None and not self._to_disk:
                 self._runtime.write_behind.drop(self._ticket)
-            copies = self._start_copies([(self._pack_of(slot.entry), slot) for slot in slots or []])
+            copies = self._start_copies(
+                [(self._packer.pack_of(slot.entry), slot) for slot in slots or []]
+            )
             self._publish(previous)
             previous = copies
             self._placed += slots or []
@@ -152,16 +112,11 @@ class Save:
                 placed[pack.lane][pack.span] = True
             if not placed[wave[-1].lane][wave[-1].span.stop - 1]:
                 self._publish(previous)
-                return self._pack(placed)
+                return self._packer.pack(placed)
         self._publish(previous)
         return []
 
-    def _pack_of(self, entry: Entry) -> _Pack:
-        lane = next(lane for lane in self._lanes if lane.namespace == entry.namespace)
-        start = (entry.depth - self._at.tokens) // lane.group.block_tokens
-        return _Pack(lane, slice(start, start + entry.blocks), entry)
-
-    def _start_copies(self, placed: list[tuple[_Pack, Slot]]) -> _Copies:
+    def _start_copies(self, placed: list[tuple[Pack, Slot]]) -> _Copies:
         memory, threads = self._runtime.memory, self._runtime.copiers.count
         copies: _Copies = []
         for lane in self._lanes:
@@ -187,7 +142,7 @@ class Save:
         for pack, _ in filled:
             self._kept[pack.lane][pack.span] = True
 
-    def _past_memory(self, packs: list[_Pack]) -> None:
+    def _past_memory(self, packs: list[Pack]) -> None:
         """Sends packs to disk through staging buffers. They count as kept once they are written."""
         staged = []
         for pack in packs:
@@ -203,7 +158,7 @@ class Save:
         for pack, written in staged:
             self._kept[pack.lane][pack.span] = written.done() and written.result()
 
-    def _stage(self, pack: _Pack) -> Future[bool]:
+    def _stage(self, pack: Pack) -> Future[bool]:
         buffer, give_back = self._take_staging(pack)
         write = Write(pack.entry, lambda: buffer, self._copy([(pack, lambda: buffer)]))
         written = write.written
@@ -229,26 +184,26 @@ class Save:
     def _parcels(self, upload: Upload) -> Iterator[Parcel]:
         """With no local tier to wait in, blocks go from the engine through staging buffers."""
         self._kept = upload.stored
-        for pack in self._pack(self._kept):
+        for pack in self._packer.pack(self._kept):
             try:
                 yield self._parcel(pack)
             except TimeoutError as error:
                 self._runtime.faults.report("saves are dropped", error)
                 return
 
-    def _parcel(self, pack: _Pack) -> Parcel:
+    def _parcel(self, pack: Pack) -> Parcel:
         buffer, give_back = self._take_staging(pack)
         rows = pack.entry.rows(buffer) if self._copy([(pack, lambda: buffer)]).result() else None
         return Parcel(pack.lane, pack.entry, lambda: rows, done=give_back)
 
-    def _take_staging(self, pack: _Pack) -> tuple[Bytes, Callable[[], None]]:
+    def _take_staging(self, pack: Pack) -> tuple[Bytes, Callable[[], None]]:
         return self._runtime.write_staging.take(pack.entry.size, self._deadline - time.monotonic())
 
-    def _copy(self, targets: list[tuple[_Pack, Callable[[], Bytes]]]) -> Future[bool]:
+    def _copy(self, targets: list[tuple[Pack, Callable[[], Bytes]]]) -> Future[bool]:
         self._copies.append(self._runtime.copiers.submit(self._gather, targets))
         return self._copies[-1]
 
-    def _gather(self, targets: list[tuple[_Pack, Callable[[], Bytes]]]) -> bool:
+    def _gather(self, targets: list[tuple[Pack, Callable[[], Bytes]]]) -> bool:
         lane, pieces = targets[0][0].lane, []
         try:
             for pack, target in targets:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Tier:
         """A `wanted` tier that a fault kept from opening may yet open, in `mend`."""
         self.budget, self.wanted = 0, wanted
         self._faults, self._metrics = faults, faults.metrics
-        self._index: Index | None = None
+        self._index: Index[Any] | None = None
         self._unreleased: list[Slot] = []
         self._held_twins: dict[int, Slot] = {}
 

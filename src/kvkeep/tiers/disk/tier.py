@@ -14,12 +14,12 @@ from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
 from kvkeep.policy.wear import Allowance
 from kvkeep.tiers.disk import adoption
+from kvkeep.tiers.disk.ledger import Ledger
 from kvkeep.tiers.disk.quota import Quota, file_size
 from kvkeep.tiers.entry import Entry, Selection, Slot
 from kvkeep.tiers.format import files
 from kvkeep.tiers.format.compression import Compression
 from kvkeep.tiers.format.seal import Seal, Sealed
-from kvkeep.tiers.indexing.index import Index
 from kvkeep.tiers.indexing.tables import schema
 from kvkeep.tiers.records.database import DamagedDatabaseError
 from kvkeep.tiers.records.folder import SHARDS, Folder
@@ -33,6 +33,7 @@ _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 class DiskTier(Tier):
     name = "disk"
+    _index: Ledger | None
 
     def __init__(
         self,
@@ -52,11 +53,11 @@ class DiskTier(Tier):
         self._compression = Compression(self.name, compress)
         self._asked, self._later, self._ttl, self._write_limit = budget, later, ttl, write_limit
         self._sweeping = False
-        self._ledger = HealingDatabase(self.folder, "ledger.db", self._schema, self._join)
+        self._database = HealingDatabase(self.folder, "ledger.db", self._schema, self._join)
         self._behind = False
         if self.wanted:
             with faults.tolerated("running without the disk tier"):
-                self._ledger.follow()
+                self._database.follow()
         self.rebuilding = False
         if self._index:
             with self._tolerating():
@@ -65,7 +66,7 @@ class DiskTier(Tier):
 
     def mend(self) -> None:
         if self.wanted and not self:
-            self._ledger.follow()
+            self._database.follow()
         elif self._index and (self._index.rejoin() or self._behind):
             self._behind = False
             self._later(self._catch_up, self._index)
@@ -103,7 +104,7 @@ class DiskTier(Tier):
         """Names and publishes drafts. Raises OSError."""
         for slot in slots:
             if slot.saved and self._index:
-                self._index.shrink(slot, Quota.refund)
+                self._index.shrink(slot)
             self.folder.draft(slot.id).rename(self.folder.file(slot.id))
         return self.publish(slots)
 
@@ -175,7 +176,7 @@ class DiskTier(Tier):
     def rebuild(self, *, from_scratch: bool) -> None:
         """Adopts the files that the ledger lacks. Raises OSError."""
         if from_scratch:
-            self._ledger.start_afresh()
+            self._database.start_afresh()
         if self._index:
             adoption.adopt_all(self._index, self.folder)
 
@@ -208,7 +209,7 @@ class DiskTier(Tier):
             # One drive write a day is a usual endurance rating.
             limit = self.folder.drive_bytes() if self._write_limit is None else self._write_limit
             space = partial(Quota, self.folder)
-            self._index = Index(self._ledger, owners, space, self._ttl, limit, self._owe_sweep)
+            self._index = Ledger(self._database, owners, space, self._ttl, limit, self._owe_sweep)
         self._later(self._catch_up, self._index)
 
     def _owe_sweep(self) -> None:
@@ -217,7 +218,7 @@ class DiskTier(Tier):
             self._index.owe_sweep(SHARDS)
             self._sweeping = True
 
-    def _catch_up(self, index: Index) -> None:
+    def _catch_up(self, index: Ledger) -> None:
         """Brings the ledger in line with the files, and the files in line with the budget."""
         with self._tolerating():
             # A process that names no budget must not shrink the store of one that did.
@@ -235,13 +236,13 @@ class DiskTier(Tier):
                 self._sweep(index)
             else:  # a process that only looks should not pay for it
                 self._sweeping = bool(index.unswept)
-            while index.trim(lambda quota: quota.exceeded):
+            while index.trim():
                 self._recycle()
             self._recycle()
             return
         self._behind = True
 
-    def _sweep(self, index: Index) -> None:
+    def _sweep(self, index: Ledger) -> None:
         """Looks through a few shards with each save, so that no caller waits long."""
         self._sweeping = True  # if this fails
         with self._tolerating():

@@ -1,8 +1,7 @@
 """Makes room in a tier for one use's entries, as far as they deserve it."""
 
-import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 
 from kvkeep.policy.wear import Allowance
@@ -28,21 +27,16 @@ class Admission:
         self.evicted: list[Slot] = []
         self.over_limit: Entry | None = None
         """The entry from which on the daily write limit kept the chain out."""
-        self._last_lease = 0
+        self._last_lease = self._passed_over = 0
 
     def place(self, entries: Sequence[Entry], write_limit: int | None) -> list[tuple[int, Entry]]:
         """Places for the leading `entries`. A tier that does not wear has no `write_limit`."""
         db, use, placed = self._db, self._use, []
         allowance = Allowance() if write_limit is None else allowance_in(db)
         allowance.limit = write_limit or 0
-        pinned = tables.pinned_among(db, entries)
         db.run("DELETE FROM holds WHERE until < ?", new_stamp())
-        held = set() if use.insists else set(db.run("SELECT json_group_array(entry) FROM holds"))
-        # Going on past a held entry would take the head of its chain.
-        self._coldest = itertools.takewhile(
-            lambda ranked: ranked[1].id not in held,
-            tables.coldest(db, use.stamp, page=len(entries) + 4),
-        )
+        pinned = tables.pinned_among(db, entries)
+        self._coldest = self._evictable(page=len(entries) + 4)
         waiting = [(entry, number in pinned) for number, entry in enumerate(entries)][::-1]
         while waiting:
             entry, is_pinned = waiting.pop()
@@ -66,9 +60,20 @@ class Admission:
         tables.delete(db, self.evicted)
         return placed
 
+    def _evictable(self, page: int) -> Iterator[tuple[int, Slot]]:
+        """With the ends of their leases. Chains on their way to the disk are passed over."""
+        db, use, writing = self._db, self._use, set()
+        held = set() if use.insists else set(db.run("SELECT json_group_array(entry) FROM holds"))
+        for until, stamp, slot in tables.coldest(db, use.stamp, page):
+            if slot.id in held:
+                writing.add(stamp)
+                self._passed_over += slot.size
+            elif stamp not in writing:
+                yield until, slot
+
     def _take(self, entry: Entry, *, forced: bool) -> tuple[int, Entry, list[Entry]] | None:
         """A place, what of the entry goes there, and any rest."""
-        forced = forced or self._terms.sure_bytes > 0 or not self._terms.leases
+        terms = self._terms
         rest: list[Entry] = []
         while (place := self._space.take(entry.size)) is None:
             tokens = self._use.block_tokens and self._use.block_tokens[entry.namespace]
@@ -76,7 +81,9 @@ class Admission:
                 entry, rest = entry.cut(0, fit, tokens), [entry.cut(fit, entry.blocks, tokens)]
                 continue
             until, victim = next(self._coldest, (0, None))
-            if victim is None or not (forced or until <= self._terms.until(entry.depth)):
+            # A burst of saves that are worth little shares the room that one may always take.
+            sure = forced or not terms.leases or terms.sure_bytes > self._passed_over
+            if victim is None or not (sure or until <= terms.until(entry.depth)):
                 return None
             if not self._use.builds_on(victim.entry, entry):
                 self._space.give(victim)

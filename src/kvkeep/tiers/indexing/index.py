@@ -6,24 +6,21 @@ evicts it, and it is reclaimed only when that owner is dead.
 
 import itertools
 import json
-import os
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from kvkeep.arrays import KEY_BYTES, Keys, Mask, as_keys
-from kvkeep.policy.wear import Allowance
 from kvkeep.tiers.entry import Entry, Hit, Selection, Slot
 from kvkeep.tiers.indexing import tables
-from kvkeep.tiers.indexing.admission import Admission, allowance_in
-from kvkeep.tiers.indexing.ranking import Ranking, Terms
+from kvkeep.tiers.indexing.admission import Admission
+from kvkeep.tiers.indexing.ranking import Ranking
 from kvkeep.tiers.indexing.space import Space
 from kvkeep.tiers.indexing.tables import EACH, MOST_VICTIMS
 from kvkeep.tiers.records.database import Database, Session
@@ -31,18 +28,20 @@ from kvkeep.tiers.records.locks import Owner, dead_owners
 from kvkeep.tiers.records.pins import Pins
 from kvkeep.tiers.use import Use, new_stamp
 
+S = TypeVar("S", bound=Space)
+
 _RECLAIM_EVERY = 1.0  # seconds
 _ALIVE = "(pinned OR stamp >= ?)"
 
 
-class Index:
+class Index(Generic[S]):
     """Every method raises OSError if the database is locked for too long, full or damaged."""
 
     def __init__(
         self,
         database: Database,
         owners: Path,
-        space: Callable[[int, Any], Space],
+        space: Callable[[int, Any], S],
         ttl: float | None,
         write_limit: int | None = None,
         after_a_kill: Callable[[], None] = lambda: None,
@@ -62,17 +61,6 @@ class Index:
     def set_budget(self, budget: int) -> None:
         with self._database.writing() as db:
             db.run("UPDATE tier SET budget = ?, named = 1", budget)
-
-    def raise_default_budget(self, budget: int) -> None:
-        """Changes nothing once a budget was set."""
-        with self._database.writing() as db:
-            db.run("UPDATE tier SET budget = ?1 WHERE budget < ?1 AND NOT named", budget)
-
-    @property
-    def allowance(self) -> Allowance:
-        """Under the limit of the process that last wrote."""
-        with self._database.reading() as db:
-            return allowance_in(db)
 
     def contains(self, keys: Keys) -> Mask:
         with self._database.reading() as db:
@@ -127,12 +115,6 @@ class Index:
             yield page
             after = page[-1].id
 
-    def problem(self) -> str | None:
-        """What is wrong with the file, or with its rows."""
-        with self._database.reading() as db:
-            verdict: str = db.run("SELECT json_quote(integrity_check) FROM pragma_integrity_check")
-            return tables.contradiction(db) if verdict == "ok" else verdict
-
     def touch(self, use: Use) -> None:
         with self._database.writing() as db:
             self._ranking.renew(db, use)
@@ -155,16 +137,6 @@ class Index:
     def let_go(self, ids: list[int]) -> None:
         with self._database.writing() as db:
             db.run(f"DELETE FROM holds WHERE entry IN {EACH}", ids)
-
-    def shrink(self, slot: Slot, refund: Callable[[Any, int], None]) -> None:
-        """Returns what compression saved of a reservation to the space and to the allowance."""
-        with self._accounting() as (db, space):
-            if tables.surviving(db, [slot.id]):
-                tables.shrink(db, slot)
-                refund(space, slot.saved)
-                allowance = allowance_in(db)
-                allowance.spent -= slot.saved
-                db.run("UPDATE tier SET wear = ?", list(astuple(allowance)))
 
     def publish(self, slots: Sequence[Slot]) -> dict[Slot, bool]:
         """Returns the slots whose blocks another has published first, and whether each is held.
@@ -201,13 +173,6 @@ class Index:
                 self._free(f"entries WHERE owner IN {EACH}", names)
                 self._after_a_kill()
 
-    def reclaim_ownerless(self) -> None:
-        """The same for owners whose files are gone. They may be alive, and still be writing."""
-        with self._database.reading() as db:
-            names = db.run("SELECT json_group_array(owner) FROM entries WHERE owner IS NOT NULL")
-        if gone := [name for name in set(names) if not os.path.exists(f"{self._owners}/{name}")]:
-            self._free(f"entries WHERE owner IN {EACH}", gone)
-
     def expire(self) -> list[Slot]:
         """Frees some of the entries whose time to live is over."""
         with self._database.writing() as db:  # only stores that need this index pay for it
@@ -218,62 +183,9 @@ class Index:
             self._expired_before,
         )
 
-    def note_read(self, ids: list[int]) -> list[Slot]:
-        """Returns those that had not been read since they were written."""
-        with self._database.writing() as db:
-            first = tables.select(db, f"entries WHERE id IN {EACH} AND unread", ids)
-            db.run(f"UPDATE entries SET unread = 0 WHERE id IN {EACH} AND unread", ids)
-        return first
-
     def repin(self, pins: Pins) -> None:
         with self._database.writing() as db:  # read under the lock, or one of two pins is lost
             tables.repin(db, list(pins.blocks(db.run("SELECT json(budget) FROM tier"))))
-
-    def trim(self, exceeded: Callable[[Any], bool]) -> bool:
-        """Evicts some entries if the space is `exceeded`, and says whether it evicted any."""
-        with self._accounting() as (db, space):
-            victims = []
-            both = (tables.coldest(db, 0, page=64, pinned=pinned) for pinned in (False, True))
-            coldest = (slot for ranked in both for _, slot in ranked)
-            while exceeded(space) and (victim := next(coldest, None)):
-                space.give(victim)
-                victims.append(victim)
-            tables.delete(db, victims)
-        return bool(victims)
-
-    @property
-    def complete(self) -> bool:
-        """Whether entries that are older than this index have all been adopted."""
-        with self._database.reading() as db:
-            return bool(db.run("SELECT json(complete) FROM tier"))
-
-    def adopt(self, slots: Sequence[Slot], stamp: int, charge: Callable[[Any, Slot], None]) -> None:
-        """Records entries that exist already."""
-        with self._accounting() as (db, space):
-            known = tables.surviving(db, [slot.id for slot in slots])
-            new = [slot for slot in slots if slot.id not in known]
-            for slot in new:
-                charge(space, slot)
-            tables.insert(db, new, stamp, Terms().until, None)
-            tables.publish(db, new)
-
-    def note_complete(self) -> None:
-        with self._database.writing() as db:
-            db.run("UPDATE tier SET complete = 1")
-
-    def owe_sweep(self, steps: int) -> None:
-        """Notes that the next `steps` parts of the tier may hold entries that have no row."""
-        with self._database.writing() as db:
-            db.run("UPDATE tier SET sweep_until = swept + ?", steps)
-
-    @property
-    def unswept(self) -> range:
-        with self._database.reading() as db:
-            return range(*db.run("SELECT json_array(swept, sweep_until) FROM tier"))
-
-    def note_swept(self, upto: int) -> None:
-        with self._database.writing() as db:
-            db.run("UPDATE tier SET swept = max(swept, ?)", upto)
 
     def rejoin(self) -> bool:
         """Shows this process as alive again if its file was deleted, and says whether it was."""
@@ -317,7 +229,7 @@ class Index:
         return slots
 
     @contextmanager
-    def _accounting(self) -> Iterator[tuple[Session, Space]]:
+    def _accounting(self) -> Iterator[tuple[Session, S]]:
         with self._database.writing() as db:
             space = self._space(*db.run("SELECT json_array(budget, json(space)) FROM tier"))
             yield db, space

@@ -74,16 +74,16 @@ def surviving(db: Session, ids: list[int]) -> set[int]:
 
 def coldest(
     db: Session, stamp: int, page: int, *, pinned: bool = False
-) -> Iterator[tuple[int, Slot]]:
-    """Published entries outside the use of `stamp`, in the order of eviction, with their leases."""
+) -> Iterator[tuple[int, int, Slot]]:
+    """Published entries outside the use of `stamp`, coldest first: lease, stamp and slot."""
     sql = (
-        f"SELECT json_group_array(json_array(until, {_SLOT})) FROM "
+        f"SELECT json_group_array(json_array(until, stamp, {_SLOT})) FROM "
         "(SELECT * FROM entries WHERE owner IS NULL AND pinned = ? AND stamp != ? "
         "ORDER BY until, stamp, depth DESC LIMIT ? OFFSET ?)"
     )
     offset = 0
     while rows := db.run(sql, pinned, stamp, min(page, MOST_VICTIMS - offset), offset):
-        yield from ((until, _slot(*row)) for until, *row in rows)
+        yield from ((until, used, _slot(*row)) for until, used, *row in rows)
         offset += len(rows)
         page *= 2
 
