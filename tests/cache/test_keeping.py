@@ -234,6 +234,12 @@ def test_the_write_limit_is_shared_and_remembered(folder):
     assert snapshot.total(Counter.READ_BACK_BYTES) == 6 * BLOCK_BYTES
 
 
+def test_a_process_without_a_limit_does_not_refill_the_allowance(open_store):
+    limited, free = (Engine(open_store(0, SIZE, write_limit=n * BLOCK_BYTES)) for n in (16, 0))
+    turns = (limited, free, limited)
+    assert [engine.save(prompt(seed, 10)) for seed, engine in enumerate(turns)] == [10, 10, 6]
+
+
 @pytest.mark.parametrize("setting", [{"policy": "arc"}, {"ttl": "-1"}, {"write_limit": "much"}])
 def test_a_bad_setting_is_named(folder, setting):
     with pytest.raises(ValueError, match=next(iter(setting))):

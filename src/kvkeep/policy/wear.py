@@ -18,8 +18,15 @@ class Allowance:
     refused_at: float = -DAY
 
     def advance(self, now: float) -> None:
-        earned = self.limit * max(now - self.time, 0) / DAY
-        self.spent, self.time = min(max(self.spent - earned, 0), self.limit), now
+        if self.limit:
+            earned = self.limit * max(now - self.time, 0) / DAY
+            self.spent = min(max(self.spent - earned, 0), self.limit)
+        self.time = now
+
+    def spend(self, size: int) -> None:
+        """A process without a limit leaves the account as it is for those that have one."""
+        if self.limit:
+            self.spent += size
 
     def admits(self, size: int, standing: float) -> bool:
         """The less is left, the smaller the share of better traffic that an entry may have."""

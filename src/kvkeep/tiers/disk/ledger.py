@@ -39,7 +39,7 @@ class Ledger(Index[Quota]):
                 tables.shrink(db, slot)
                 space.refund(slot.saved)
                 allowance = allowance_in(db)
-                allowance.spent -= slot.saved
+                allowance.spend(-slot.saved)
                 db.run("UPDATE tier SET wear = ?", list(astuple(allowance)))
 
     def reclaim_ownerless(self) -> None:

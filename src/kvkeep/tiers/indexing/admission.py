@@ -50,7 +50,7 @@ class Admission:
                 break
             place, head, rest = taken
             waiting += [(entry, is_pinned) for entry in rest]
-            allowance.spent += head.size
+            allowance.spend(head.size)
             self._terms.sure_bytes -= head.size
             placed.append((place, head))
         if write_limit is not None:
