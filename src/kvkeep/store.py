@@ -133,5 +133,5 @@ class Store:
         pid = os.getpid()
         with self._opening.setdefault(pid, threading.Lock()):
             if pid not in self._caretakers:
-                self._caretakers[pid] = Caretaker(Runtime(self.settings), self)
+                self._caretakers[pid] = Caretaker(partial(Runtime, self.settings), self)
             return self._caretakers[pid].runtime

@@ -1,6 +1,9 @@
 import gc
+import os
 import shutil
 import threading
+
+import pytest
 
 import kvkeep
 from benchmarks.servers import wait_for
@@ -44,3 +47,25 @@ def test_a_process_whose_presence_was_deleted_shows_itself_again(folder, open_st
     open_store(memory=0)
     shutil.rmtree(owners := Folder(folder).path / "owners")
     wait_for(lambda: any(owners.glob("*")))
+
+
+@pytest.mark.parametrize("name", ["*", "*/data", "*/index.db", "*/index.db-wal"])
+def test_a_memory_tier_that_loses_a_file_starts_afresh(folder, open_store, monkeypatch, name):
+    monkeypatch.setattr("kvkeep.cache.caretaker._PERIOD", 0.05)
+    store = open_store(disk=0)
+    engine, old = Engine(store), store._runtime()
+    assert engine.save(PROMPT) == 8
+    (path,) = arena.arena_of(folder).glob(name)
+    (shutil.rmtree if path.is_dir() else os.unlink)(path)
+    wait_for(lambda: not old.memory)
+    assert engine.save(prompt(2, 8)) == 8
+    assert Engine(open_store(disk=0)).load(prompt(2, 8)) == 8
+
+
+def test_a_memory_tier_without_its_index_is_never_joined(folder, open_store, monkeypatch):
+    monkeypatch.setattr("kvkeep.cache.caretaker._PERIOD", 60)
+    first = Engine(open_store(disk=0))
+    assert first.save(PROMPT) == first.load(PROMPT) == 8
+    next(arena.arena_of(folder).glob("*/index.db")).unlink()
+    assert Engine(open_store(disk=0)).save(prompt(2, 8)) == 8
+    assert first.load(PROMPT) == 8  # which checks the bytes

@@ -2,6 +2,8 @@
 
 import threading
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.util import Finalize
 
 from kvkeep.cache.runtime import Runtime
@@ -10,9 +12,10 @@ _PERIOD = 1.0  # seconds
 
 
 class Caretaker:
-    def __init__(self, runtime: Runtime, user: object) -> None:
+    def __init__(self, open_runtime: Callable[[], Runtime], user: object) -> None:
         """The runtime is closed at exit, or soon after `user` is gone."""
-        self.runtime, self._user = runtime, weakref.ref(user)
+        self._open, self._user = open_runtime, weakref.ref(user)
+        self.runtime = open_runtime()
         self._closing, self._ended = threading.Lock(), threading.Event()
         # Unlike `atexit`, this also runs when a multiprocessing worker ends.
         self._at_exit = Finalize(None, self.close, exitpriority=0)
@@ -38,4 +41,13 @@ class Caretaker:
             if self._user() is None:
                 self.close()
             else:
+                with suppress(OSError, ValueError):  # the folder is out of reach for now
+                    self._renew_if_deleted()
                 self.runtime.mend()
+
+    def _renew_if_deleted(self) -> None:
+        """As a whole, so that no copy under way can take one arena's slot for another's."""
+        if (old := self.runtime).memory.leave_if_deleted():
+            self.runtime = self._open()
+            self._ended.wait(_PERIOD)  # for the calls that have just been given the old one
+            old.close()

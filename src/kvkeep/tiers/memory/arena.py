@@ -13,6 +13,7 @@ from pathlib import Path
 from kvkeep.tiers.records.locks import DEADLINE, FileLock, any_alive
 
 ROOT = Path("/dev/shm") if os.path.isdir("/dev/shm") else Path(tempfile.gettempdir())
+DATA, INDEX = "data", "index.db"
 _PREFIX = f"kvkeep-{os.getuid()}-"
 
 
@@ -54,6 +55,11 @@ def remove_dead_arenas() -> None:
             remove_if_unused(arena, timeout=0)
 
 
+def is_whole(instance: Path) -> bool:
+    """Cleaners delete files in use: systemd empties shared memory when its user logs out."""
+    return (instance / DATA).exists() and (instance / INDEX).exists()
+
+
 def _gate(arena: Path, timeout: float) -> FileLock:
     found = arena.lstat()
     # Anyone may create a name in shared memory, and KV reveals prompts.
@@ -65,7 +71,7 @@ def _gate(arena: Path, timeout: float) -> FileLock:
 def _live_instance(arena: Path) -> Path | None:
     """Removes the dead instances on the way."""
     for instance in list(arena.iterdir()):
-        if any_alive(instance / "owners"):
+        if is_whole(instance) and any_alive(instance / "owners"):
             return instance
         shutil.rmtree(instance)
     return None

@@ -48,6 +48,7 @@ class MemoryTier(Tier):
         """A visitor joins the tier only if another process has it open."""
         super().__init__(faults, wanted=budget != 0)
         self._arena: Path | None = None
+        self._records: tuple[Path, Database] | None = None
         self._region: Region | None = None
         self._prepared = 0
         self._pin: PinMemory | None = None
@@ -55,6 +56,17 @@ class MemoryTier(Tier):
         if self.wanted:
             with faults.tolerated("running without the memory tier"):
                 self._open()
+
+    def leave_if_deleted(self) -> bool:
+        """Says whether it has lost a file, and if so makes sure that no other process joins it."""
+        if not self._records:
+            return False
+        instance, database = self._records
+        if arena.is_whole(instance) and not database.has_lost_its_log:
+            return False
+        self._faults.report("the memory tier starts afresh", f"a file in {instance} was deleted")
+        (instance / arena.DATA).unlink(missing_ok=True)
+        return True
 
     def mend(self) -> None:
         if self.wanted and not self:
@@ -102,7 +114,7 @@ class MemoryTier(Tier):
     def _join(self, store: Path, asked: int | None, ttl: float | None, visiting: bool) -> None:
         self._arena = arena.arena_of(store)
         with arena.joining(self._arena) as instance:
-            data, index = instance / "data", instance / "index.db"
+            data, index = instance / arena.DATA, instance / arena.INDEX
             if first := not index.exists():
                 if visiting:
                     return
@@ -113,7 +125,9 @@ class MemoryTier(Tier):
             size = data.stat().st_size - Region.file_size(0)
             self._region = Region(size, os.open(data, os.O_RDWR))
             self.budget = size
-            self._index = Index(Database(index), instance / "owners", Holes, ttl)
+            database = Database(index)
+            self._index = Index(database, instance / "owners", Holes, ttl)
+            self._records = instance, database
         if first:
             self.repin(Pins(Folder(store)))
         if asked and not first and asked // PAGE * PAGE != size:
