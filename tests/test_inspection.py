@@ -1,5 +1,7 @@
 import shutil
+import sqlite3
 import time
+from contextlib import closing
 
 import pytest
 
@@ -76,3 +78,12 @@ def test_check_finds_every_kind_of_problem_and_fixes_it(open_store, folder, tmp_
             assert [found.damaged, found.missing, found.unlisted] == [[damaged], [missing], [stray]]
         assert inspection.check(fix=False, advance=lambda _: None).problems == 0
     assert [engine.load(PROMPT), engine.load(prompt(2, 8))] == [16, 8]
+
+
+def test_the_first_look_at_a_ledger_of_another_release_sees_the_entries(open_store, folder):
+    with open_store(memory=0) as store:
+        Engine(store).save(PROMPT)
+    before = snapshot_of(folder).used(tier="disk")
+    with closing(sqlite3.connect(next(folder.rglob("ledger.db")))) as ledger:
+        ledger.execute("DROP TABLE pinned")
+    assert snapshot_of(folder).used(tier="disk") == before > 0

@@ -56,6 +56,7 @@ class Inspection:
         return self._settings.remote is not None
 
     def snapshot(self) -> Snapshot:
+        self._runtime.settle()  # opening may have found the ledger damaged
         with suppress(DamagedDatabaseError):
             return self._snapshot()
         self._runtime.settle()  # the ledger is being rebuilt
