@@ -21,3 +21,11 @@ def test_every_field_of_any_group_is_in_every_namespace(field):
 
 def test_the_encryption_key_is_in_the_namespace():
     assert len({Namespaces.of(MODEL, [GROUP], key).ids for key in (b"", b"one", b"two")}) == 3
+
+
+@pytest.mark.parametrize("setting", ["redis://:hunter2@cache", '{"key": "hunter2"}', "pw=hunter2"])
+def test_a_setting_that_could_hold_a_credential_is_recorded_as_a_digest(setting):
+    model = dataclasses.replace(MODEL, config={"extra": setting, "engine": "vllm 1.0+cpu"})
+    namespaces = Namespaces.of(model, [GROUP])
+    assert "hunter2" not in str(namespaces.describe())
+    assert namespaces.identity["config.engine"] == "vllm 1.0+cpu"

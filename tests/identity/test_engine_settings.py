@@ -1,3 +1,5 @@
+import pytest
+
 from kvkeep.identity.engine_settings import Incidental, with_content
 
 INCIDENTAL = Incidental(cache="# the dtype counts\n size num_*", variables="LOG_*")
@@ -27,3 +29,25 @@ def test_a_setting_that_names_a_file_stands_for_its_content(tmp_path):
     assert with_content(str(scales)) != before
     others = [str(tmp_path), "auto", "", "\0", "x" * 5000, 3]
     assert list(map(with_content, others)) == others
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("POD_NAME", "NODE_NAME", "NAMESPACE", "REPLICA_ID", "HOSTNAME", "MASTER_ADDRESS", "PID"),
+        *("ROUTER_SERVICE_PORT_HTTP", "HF_TOKEN", "AUTH_TOKEN", "ADMIN_KEY", "API_KEYS"),
+    ],
+)
+def test_where_a_replica_runs_and_its_credentials_are_incidental(name):
+    assert INCIDENTAL.has("variables", name)
+
+
+def test_a_file_counts_alike_in_any_folder_and_a_number_is_no_file(tmp_path, monkeypatch):
+    copies = [tmp_path / pod / "scales.json" for pod in "ab"]
+    for copy in copies:
+        copy.parent.mkdir()
+        copy.write_text("[1.0]")
+    assert with_content(str(copies[0])) == with_content(str(copies[1]))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "1").write_text("a log")
+    assert with_content("1") == "1"

@@ -1,5 +1,6 @@
 """Where one model's layer groups live in a store."""
 
+import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ from kvkeep.identity.model import Model
 from kvkeep.layout.groups import Group, Kind, Layout, chain_block_tokens
 from kvkeep.metrics.series import UNNAMED
 
-_LONGEST_SHOWN = 80  # characters of a setting; a longer one is known by its digest
+# Any other setting is known by its digest: a URL, JSON or a list of options may hold a credential.
+_SHOWN = re.compile(r"[\w.,+/ -]{0,80}")
 
 
 @dataclass(frozen=True)
@@ -63,5 +65,5 @@ class Namespaces:
 
 
 def _shown(value: object) -> object:
-    short = isinstance(value, str | int | float | None) and len(str(value)) <= _LONGEST_SHOWN
-    return value if short else digest(value).hex()
+    plain = isinstance(value, str | int | float | None) and _SHOWN.fullmatch(str(value))
+    return value if plain else digest(value).hex()

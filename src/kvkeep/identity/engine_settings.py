@@ -10,9 +10,11 @@ from pathlib import Path
 
 from kvkeep.identity.digest import digest
 
-# In every engine and version: where processes meet, how long they wait, and credentials.
+# In every engine and version: where processes run and meet, how long they wait, and credentials.
 _WIRING = re.compile(
-    r"(^|_)(ports?|host|addr|ip|urls?|endpoints?|timeout|api_key|secret|password)(_|$)",
+    r"(^|_)(ports?|host(name)?|addr(ess)?|ip|urls?|endpoints?|timeout|pod|namespace|pid"
+    r"|(node|replica|instance|container|deployment|service)_(name|id|uid|index)"
+    r"|(api|admin|access|auth|bearer|hf|hub)_(keys?|token)|secrets?|password|credentials?)(_|$)",
     re.IGNORECASE,
 )
 _LARGEST_NAMED_FILE = 16 << 20
@@ -40,9 +42,11 @@ class Incidental:
 
 
 def with_content(value: object) -> object:
-    """A setting that names a file, such as one of scales, stands for what the file holds."""
-    if not (isinstance(value, str) and os.path.isfile(value) and os.access(value, os.R_OK)):
+    """A setting that names a file, such as one of scales, stands for its content, in any folder."""
+    if not isinstance(value, str) or value.isdigit():  # `2>1` leaves a log of that name
         return value
-    file = Path(value)
-    small = (status := file.stat()).st_size <= _LARGEST_NAMED_FILE
-    return [value, digest(file.read_bytes() if small else status.st_mtime_ns).hex()]
+    if not (os.path.isfile(value) and os.access(value, os.R_OK)):
+        return value
+    if (status := (file := Path(value)).stat()).st_size > _LARGEST_NAMED_FILE:
+        return [value, status.st_mtime_ns]
+    return [file.name, digest(file.read_bytes()).hex()]

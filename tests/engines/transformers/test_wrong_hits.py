@@ -418,6 +418,7 @@ def test_what_only_chooses_devices_keeps_the_hits(store):
     model = tiny()
     handle = kvkeep.attach(model, store)
     assert cached(model, handle) == 0
+    model.hf_device_map = {"model": 0, "lm_head": 1}
     with accelerated(model, AlignDevicesHook("cpu")), torch.device("cpu"):
         assert cached(model, handle) == 64
 

@@ -78,13 +78,15 @@ def test_a_setting_of_a_later_vllm_is_in_the_key(config):
 
 def test_each_of_vllms_variables_is_in_the_key_unless_it_is_listed_as_incidental(config):
     counted, before = set(), key_of(config)
-    for name in [*vllm.envs.environment_variables, "VLLM_OF_A_LATER_VERSION"]:
+    for name in [*vllm.envs.environment_variables, "VLLM_OF_A_LATER_VERSION", "VLLM_FP4_CACHE"]:
         with patch.dict(os.environ, {name: "another value"}):
             counted |= {name.removeprefix("VLLM_")} if key_of(config) != before else set()
     assert counted >= {
         *("SSM_CONV_STATE_LAYOUT", "ROCM_SHUFFLE_KV_CACHE_LAYOUT", "MARLIN_INPUT_DTYPE", "PLUGINS"),
         *("FLOAT32_MATMUL_PRECISION", "ROCM_QUICK_REDUCE_QUANTIZATION", "OF_A_LATER_VERSION"),
+        "FP4_CACHE",
     }
+    assert not counted & {"PROCESS_NAME_PREFIX", "SYSTEM_START_DATE", "TUNED_CONFIG_FOLDER"}
     assert not counted & {"API_KEY", "PORT", "HOST_IP", "DP_RANK", "OBJECT_STORAGE_SHM_BUFFER_NAME"}
 
 

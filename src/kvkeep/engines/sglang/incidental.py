@@ -8,6 +8,7 @@ INCIDENTAL = Incidental(
         model_path revision quantization_param_path
         download_dir load_format model_loader_extra_config model_checksum trust_remote_code
         *startup_weight_load* weight_loader_* weight_cache_* remote_instance_*
+        modelopt_checkpoint_save_path modelopt_export_path delete_ckpt_after_loading
     """,
     serving="""
         # In the key as the model's name, and read afresh
@@ -49,7 +50,10 @@ INCIDENTAL = Incidental(
     exec="""
         # Graphs and memory
         *cuda_graph* enable_cudagraph_gc *torch_compile* enable_memory_saver *_cpu_backup
-        cpu_offload_gb offload_* mooncake_ib_device
+        cpu_offload_gb offload_* mooncake_ib_device ple_offload_dir kt_cpuinfer kt_threadpool_count
+        # Reports and warm-up
+        *nvtx* expert_distribution_recorder_* expert_balancedness_report_mode pre_warm_nccl
+        *flashinfer_autotune*
         # After the logits
         sampling_* grammar_backend disable_outlines_disk_cache *watermark*
         enable_custom_logit_processor enable_fp32_lm_head enable_return_* return_*
@@ -68,10 +72,23 @@ INCIDENTAL = Incidental(
         # In the key as the content of the files, and through SGLang's page keys
         lora_paths
         max_loaded_loras max_loras_per_batch lora_eviction_policy lora_drain_wait_threshold
+        enable_lora_overlap_loading
     """,
     variables="""
         # Folders, logs and reports
         *_DIR *_SO_PATH USE_MODELSCOPE LOG_* LOGGING_* TRACE_* PROFILE_* OTLP_* *_METRICS_*
+        JIT_LOG_* *NVTX* *COREDUMP* PYSPY_* RECORD_STEP_TIME DETECT_SLOW_RANK
+        SKIP_SGL_KERNEL_VERSION_CHECK *MEMORY_INBALANCE_CHECK *STRICT_MEM_CHECK*
+        # The server, and which tokens share a step
+        ENABLE_REQUEST_* GRPC_* FORCE_SHUTDOWN FORCE_STREAM_INTERVAL KILLPG_* EMPTY_CACHE_INTERVAL
+        ALLOW_OVERWRITE_LONGER_CONTEXT_LEN *NEW_TOKEN_RATIO* *MAX_NEW_TOKENS_* RETRACT_DECODE_STEPS
+        SCHEDULER_* PREFILL_DELAYER_*
+        # Before the tokens and after the logits
+        GRAMMAR_* TOOL_STRICT_LEVEL FORWARD_UNKNOWN_TOOLS EXA_* DEFAULT_THINKING MAX_THINK_TOKENS
+        *LOGPROB*
+        # Graphs and compilation. SGLang sets some of these from flags that are listed above.
+        ENABLE_TORCH_COMPILE *CUDA_GRAPH* DISABLE_OUTLINES_DISK_CACHE USE_CUDA_IPC_TRANSPORT
+        JIT_DEEPGEMM_* JIT_CACHE_*
         # Which process runs where, and with how much
         RUN_ID DP_RANK IS_FIRST_RANK_ON_NODE RAY_* DISTRIBUTED_INIT_METHOD_OVERRIDE ZMQ_*
         CPU_OMP_THREADS_BIND SET_CPU_AFFINITY *NUMA_BIND* *_CACHE_MB *_SIZE_MB *_WORKSPACE_SIZE

@@ -27,6 +27,7 @@ _INCIDENTAL = frozenset(vars(nn.Module())) | {
     *("_compiled_call", "_last_compile_config", "_cache", "all_tied_weights_keys", "use_cache"),
     *("dtype", "rope_deltas", "_experts_implementation_internal"),  # set while loading or decoding
     *("forward", "_old_forward", "_hf_hook"),  # Accelerate's, which move tensors between devices
+    "hf_device_map",  # "auto" follows the memory that is free
     *("_use_kernels", "_kernels_mode"),  # a kernel that is in use shows as a replaced `forward`
     "_attn_implementation_internal",  # which has a key of its own
 }

@@ -28,7 +28,7 @@ INCIDENTAL = Incidental(
         checkpoint_prepare_on_startup
     """,
     MultiModalConfig="""
-        limit_per_prompt skip_mm_profiling mm_hasher_algorithm
+        limit_per_prompt skip_mm_profiling mm_hasher_algorithm mm_encoder_fp8_scale_save_*
         mm_processor_cache_* mm_shm_cache_* mm_tensor_ipc mm_ipc_gpu_memory_gb
     """,
     CacheConfig="""
@@ -55,6 +55,7 @@ INCIDENTAL = Incidental(
         # In the key through the layout
         disable_hybrid_kv_cache_manager
     """,
+    EPLBConfig="log_*",
     KernelConfig="*_autotune *_warmup ir_op_priority",
     LoadConfig="""
         download_dir safetensors_* use_tqdm_on_load device pt_load_map_location
@@ -68,17 +69,29 @@ INCIDENTAL = Incidental(
     LoRAConfig="max_loras max_cpu_loras max_lora_rank default_mm_loras specialize_active_lora",
     variables="""
         # Folders, logs and reports
-        *_ROOT *_DIR *_CACHE *_CACHE_PATH RPC_BASE_PATH *_SO_PATH MODEL_REDIRECT_PATH USE_MODELSCOPE
+        *_ROOT *_DIR *_CACHE_PATH RPC_BASE_PATH *_SO_PATH MODEL_REDIRECT_PATH USE_MODELSCOPE
+        ASSETS_CACHE* TUNED_CONFIG_FOLDER NCCL_INCLUDE_PATH *CUDA_COMPATIBILITY* RUST_FRONTEND_PATH
         LOG_* LOGGING_* CONFIGURE_LOGGING DISABLE_LOG_LOGO DEBUG_* *_PROFILING TRACE_FUNCTION
-        *USAGE_* DO_NOT_TRACK
+        *USAGE_* DO_NOT_TRACK GC_DEBUG PATTERN_MATCH_DEBUG RINGBUFFER_WARNING_INTERVAL
+        PROCESS_NAME_PREFIX COMPUTE_NANS_IN_LOGITS RAISE_ON_LOGIT_NANS
         # The server in front of the engine
         SERVER_DEV_MODE ALLOW_RUNTIME_LORA_UPDATING ALLOW_INSECURE_SERIALIZATION LORA_RESOLVER_*
         HTTP_* MEDIA_* MAX_MEDIA_* ENABLE_RESPONSES_API_STORE KV_EVENTS_* ALLOW_LONG_MAX_MODEL_LEN
+        KEEP_ALIVE_ON_ENGINE_DEATH SKIP_MODEL_NAME_VALIDATION DISABLE_REQUEST_ID_RANDOMIZATION
+        USE_RUST_FRONTEND ENABLE_COHERE_API V1_OUTPUT_PROC_CHUNK_SIZE MSGPACK_* MQ_MAX_CHUNK_*
+        MAX_N_SEQUENCES MAX_COMPLETION_PROMPTS MAX_STOP_STRINGS MAX_*BAD_WORDS* MAX_*_DECODE_BYTES
+        MAX_AUDIO_CLIP_FILESIZE_MB MAX_AUDIO_PREPROCESS_WORKERS
+        # Before the tokens and after the logits
+        USE_FASTOKENS GPT_OSS_SYSTEM_TOOL_MCP_LABELS GPT_OSS_HARMONY_* SYSTEM_START_DATE
+        TOOL_JSON_* ENFORCE_STRICT_TOOL_CALLING USE_FLASHINFER_SAMPLER XGRAMMAR_* *_OUTLINES_CACHE
         # Which process runs where, and with how much
         DP_* RAY_* DIST_IDENT WORKER_MULTIPROC_METHOD ENABLE_V1_MULTIPROCESSING MOONCAKE_*
         OBJECT_STORAGE_SHM_BUFFER_NAME CPU_KVCACHE_SPACE CPU_OMP_THREADS_BIND
         CPU_NUM_OF_RESERVED_CPU GPU_NIC_PCIE_MAPPING NIC_SELECTION_VARS ELASTIC_EP_*
+        USE_RAY_* SKIP_P2P_CHECK FASTSAFETENSORS_QUEUE_SIZE FLASHINFER_WORKSPACE_BUFFER_SIZE
+        DEEPEP_BUFFER_SIZE_MB WEIGHT_OFFLOADING_* WSL2_ENABLE_PIN_MEMORY
+        ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE
         # Compilation
-        *_COMPILE *CUDAGRAPH*
+        *_COMPILE *COMPILE_CACHE* *CUDAGRAPH* FORCE_AOT_LOAD USE_MEGA_AOT_ARTIFACT *_WARMUP*
     """,
 )

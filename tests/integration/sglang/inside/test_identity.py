@@ -139,6 +139,7 @@ def test_each_of_sglangs_variables_is_in_the_key_unless_it_is_listed_as_incident
         *("SKIP_SOFTMAX_PREFILL_THRESHOLD_SCALE_FACTOR", "SIMULATE_UNIFORM_EXPERTS"),
         *("MINIMAX_M3_INDEX_TOPK_FREQ", "EXTERNAL_MODEL_PACKAGE", "OF_A_LATER_VERSION"),
     }
+    assert not counted & {"ENABLE_TORCH_COMPILE", "USE_CUDA_IPC_TRANSPORT", "JIT_LOG_LEVEL"}
     assert not counted & {"PORT", "IS_FIRST_RANK_ON_NODE", "HICACHE_FILE_BACKEND_STORAGE_DIR"}
 
 
