@@ -98,7 +98,7 @@ def test_evictions_are_counted_for_the_model_that_lost_them(open_store, scrape):
     Engine(store).save(prompt(1, 64))
     Engine(store, model=Model(None, "w")).save(prompt(1, 6))
     value = scrape(store)
-    assert value("evictions_total", tier="memory") == 3
+    assert value("evictions_total", tier="memory") == 6  # so small a tier has entries of one block
     assert value("used_bytes", "unnamed", tier="memory") == 6 * BLOCK_BYTES
 
 
