@@ -2,16 +2,13 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test coverage test-integration stress fuzz lint bench gpu-check
+.PHONY: demo test test-integration stress fuzz lint bench gpu-check
 
 demo: .venv/.ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/.ready
 	$(BIN)/python -m pytest
-
-coverage: .venv/.ready
-	$(BIN)/python -m pytest --cov
 
 test-integration: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready .envs/servers/.ready
 	$(BIN)/python -m pytest tests/integration

@@ -13,6 +13,7 @@ def _isolated_settings(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("KVKEEP_DIR", str(tmp_path / "default-store"))
+    monkeypatch.setenv("KVKEEP_WAIT", "1")  # a tiny model recomputes sooner than a busy disk loads
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 
 

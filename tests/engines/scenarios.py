@@ -7,7 +7,6 @@ of tokens that it reused.
 
 import errno
 import logging
-import math
 import os
 import random
 import shutil
@@ -66,8 +65,6 @@ class Scenarios:
     @pytest.fixture(autouse=True)
     def _disk_only(self, _isolated_settings, monkeypatch):
         monkeypatch.setenv("KVKEEP_MEMORY", "0")
-        # A tiny model recomputes sooner than a busy machine loads.
-        monkeypatch.setattr(Pacer, "recompute_seconds", lambda *_: math.inf)
 
     @pytest.fixture
     def warnings(self, caplog, monkeypatch):
@@ -151,6 +148,7 @@ class Scenarios:
             fast_again.wait()
             return read(*args)
 
+        monkeypatch.delenv("KVKEEP_WAIT")
         engine, reads, fast_again = start(), [], threading.Event()
         served(engine, PROMPT)
         monkeypatch.setattr(Pacer, "recompute_seconds", lambda *_: 0.001)

@@ -18,6 +18,11 @@ from tests.engine import MODEL, Engine, prompt
 TOKENS = prompt(1, 8)
 
 
+@pytest.fixture(autouse=True)
+def _impatient(_isolated_settings, monkeypatch):
+    monkeypatch.delenv("KVKEEP_WAIT")
+
+
 @pytest.fixture
 def disk(monkeypatch):
     """While it is `slow`, reads take twice as long as a load may."""

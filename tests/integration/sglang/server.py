@@ -107,6 +107,7 @@ def serving(model, store, *flags, through_kvkeep=True):
             TMPDIR=scratch,
             HF_HUB_OFFLINE="1",
             KVKEEP_CONFIG=os.devnull,
+            KVKEEP_WAIT="1",
             SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR=str(store),
         )
         process = subprocess.Popen(

@@ -22,7 +22,7 @@ def _private():
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("KVKEEP_")]:
             patch.delenv(name)
-        for name, value in (PRIVATE | {"KVKEEP_CONFIG": os.devnull}).items():
+        for name, value in (PRIVATE | {"KVKEEP_CONFIG": os.devnull, "KVKEEP_WAIT": "1"}).items():
             patch.setenv(name, value)
         yield
 

@@ -366,6 +366,13 @@ def test_a_producer_answers_only_once_a_decoder_can_hit(start, llama, monkeypatc
     assert consumer.hit(PROMPT) == HIT
 
 
+@pytest.mark.parametrize("role", ["kv_both", "kv_consumer"])
+def test_only_a_decoder_waits_for_every_load(start, llama, monkeypatch, role):
+    monkeypatch.delenv("KVKEEP_WAIT")
+    engine = start(config=rig.configure(llama, {"kv_role": role}))
+    assert engine.store.settings.wait == (role == "kv_consumer")
+
+
 def test_vllms_own_prefix_cache_may_be_off(start, llama):
     config = rig.configure(llama, enable_prefix_caching=False)
     engine = start(config=config)

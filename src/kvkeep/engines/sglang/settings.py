@@ -44,7 +44,7 @@ def open_store(extra: Mapping[str, Any]) -> Store:
 
 def _decodes_only() -> bool:
     try:
-        return bool(context.get_server_args().disaggregation_mode == "decode")
+        return bool(context.get_disagg().disaggregation_mode == "decode")
     except ValueError:  # outside a server
         return False
 

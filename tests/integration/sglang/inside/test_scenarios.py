@@ -2,6 +2,7 @@ import pytest
 import torch
 from sglang.srt.mem_cache.utils import get_hash_str, storage_namespace_seed
 
+from kvkeep.engines.sglang.settings import open_store
 from kvkeep.identity.chain import Chain
 from kvkeep.identity.sglang_keys import sglang_chain
 from kvkeep.inspection import Inspection
@@ -51,3 +52,11 @@ def test_a_pinned_prefix_stays(monkeypatch):
         (model,) = inspection.models()
         assert inspection.pin(model, PROMPT[:HIT], None, "head") == (HIT, 0)
     assert served(engine, PROMPT, prompt(1), PROMPT, prompt(1)) == [0, 0, HIT, 0]
+
+
+@pytest.mark.parametrize("mode", ["null", "decode"])
+def test_only_a_decoder_waits_for_every_load(monkeypatch, mode):
+    monkeypatch.delenv("KVKEEP_WAIT")
+    parts.launch(disaggregation_mode=mode)
+    with open_store({"memory": 0}) as store:
+        assert store.settings.wait == (mode == "decode")
