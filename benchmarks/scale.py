@@ -85,7 +85,7 @@ class _FullTier:
                 ]
                 index.adopt(slots, 1 + start)
         for id_ in ids[:_FILLED_AT_ONCE]:  # the coldest, which will be evicted
-            folder.file(id_).touch()
+            Path(folder.file(id_)).touch()
         for shard, others in itertools.groupby(sorted(ids[_FILLED_AT_ONCE:], key=_shard), _shard):
             first, *rest = (f"{folder.path}/{shard:02x}/{id_:016x}.kv" for id_ in others)
             Path(first).touch()

@@ -37,6 +37,11 @@ def test_a_bad_size_names_its_source(typed, monkeypatch):
         Settings.resolve()
 
 
+@pytest.fixture(autouse=True)
+def _defaults(_isolated_settings, monkeypatch):
+    monkeypatch.delenv("KVKEEP_WAIT")
+
+
 def test_arguments_beat_variables_which_beat_the_file(settings_file, monkeypatch):
     settings_file.write_text('memory = "1MB"\ndisk = "1MB"\ndisable = true')
     monkeypatch.setenv("KVKEEP_MEMORY", "2MB")

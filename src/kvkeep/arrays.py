@@ -23,6 +23,11 @@ def as_keys(raw: bytes) -> Keys:
     return np.frombuffer(raw, "<i8").reshape(-1, 2)
 
 
+def first_half(key: bytes) -> int:
+    """What indexes know a block by."""
+    return int.from_bytes(key[: KEY_BYTES // 2], "little", signed=True)
+
+
 def stretches(mask: Mask) -> list[range]:
     """The maximal ranges in which `mask` is true."""
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()

@@ -22,9 +22,9 @@ _SETTINGS = {"memory": 0, "disk": "1MiB"}
 
 
 @target(
-    "tiers.database",
-    "tiers.journal",
-    "tiers.check",
+    "tiers.records.database",
+    "tiers.records.journal",
+    "tiers.disk.check",
     seeds=[_CHANGE.pack(file, 40_000 + 997 * file, 1) * 2 for file in range(3)],
     quick_runs=10,
 )

@@ -29,9 +29,9 @@ def assert_usable(entry):
 
 @target(
     "tiers.entry",
-    "tiers.files",
-    "tiers.seal",
-    "tiers.encryption",
+    "tiers.format.files",
+    "tiers.format.seal",
+    "tiers.format.encryption",
     seeds=[end[:-8].rstrip(b"\0") for _, end in _SEALED],
 )
 def trailer(body):
@@ -53,9 +53,9 @@ def trailer(body):
 
 
 @target(
-    "tiers.codec",
-    "tiers.seal",
-    "tiers.encryption",
+    "tiers.format.codec",
+    "tiers.format.seal",
+    "tiers.format.encryption",
     seeds=[codec.compress(DATA, 1).tobytes()],
 )
 def compressed(stored):
@@ -70,7 +70,7 @@ def compressed(stored):
 
 
 @target(
-    "tiers.pins",
+    "tiers.records.pins",
     seeds=[b'["org/model", 32, "a label", [[1, 4096], [-2, 4096]]]'],
     words=["NaN", "Infinity", "1e999", "null", "{}", "[" * 2000],
 )

@@ -4,6 +4,7 @@ import json
 import sqlite3
 import time
 from contextlib import closing
+from pathlib import Path
 
 import kvkeep
 from kvkeep.inspection import Inspection
@@ -80,7 +81,7 @@ def _on_disk(site):
         db.execute("BEGIN")
         [(used,)] = db.execute("SELECT space FROM tier")
         rows = db.execute("SELECT id, size + ? FROM entries", [TRAILER_BYTES]).fetchall()
-    if unlisted := sizes.keys() - {folder.file(id_) for id_, _ in rows}:
+    if unlisted := sizes.keys() - {Path(folder.file(id_)) for id_, _ in rows}:
         yield f"{len(unlisted)} files are not in the ledger, such as {min(unlisted)}"
     if not (total := sum(size for _, size in rows)) == json.loads(used) <= DISK:
         yield f"entries take {total} bytes, the ledger counts {used}, and the budget is {DISK}"

@@ -78,7 +78,7 @@ def test_a_running_process_finds_the_files_of_a_killed_one(open_store, folder, m
     monkeypatch.setattr("kvkeep.tiers.indexing.index._RECLAIM_EVERY", 0)
     store = open_store(memory=0)
     store.flush()
-    (draft := Folder(folder).draft(1)).touch()
+    (draft := Path(Folder(folder).draft(1))).touch()
     (Folder(folder).path / "owners/killed").touch()
     Engine(store).save(PROMPT)
     store.flush()

@@ -5,7 +5,7 @@ price is the one at which the leases just fill the tier.
 """
 
 import math
-from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -63,7 +63,14 @@ class Leases:
         return (self._long if lot < self._lucky else self._short)[kind]
 
 
-leases_for = lru_cache(maxsize=32)(Leases)  # more than the sizes of a sweep
+_offers = WeakKeyDictionary[Forecast, dict[int, Leases]]()
+
+
+def leases_for(forecast: Forecast, budget: int) -> Leases:
+    offers = _offers.setdefault(forecast, {})
+    if budget not in offers:
+        offers[budget] = Leases(forecast, budget)
+    return offers[budget]
 
 
 def sure_bytes(budget: int) -> float:

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kvkeep.arrays import KEY_BYTES, Bytes
@@ -28,15 +28,15 @@ class Entry:
     """How many tokens precede the first block."""
     block_bytes: int
     keys: bytes
+    size: int = field(init=False, compare=False)
+    """The bytes that it occupies: its blocks, then zeros up to a whole page."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", whole_pages(self.blocks * self.block_bytes))
 
     @property
     def blocks(self) -> int:
         return len(self.keys) // KEY_BYTES
-
-    @property
-    def size(self) -> int:
-        """The bytes that it occupies: its blocks, then zeros up to a whole page."""
-        return whole_pages(self.blocks * self.block_bytes)
 
     def key(self, row: int = 0) -> bytes:
         return self.keys[row * KEY_BYTES :][:KEY_BYTES]
@@ -88,7 +88,7 @@ class Slot(NamedTuple):
     def resized(self, size: int) -> "Slot":
         if size % PAGE or not 0 < size <= self.entry.size:
             raise ValueError(f"an entry of {self.entry.size} bytes cannot be stored in {size}")
-        return self._replace(saved=self.entry.size - size)
+        return Slot(self.id, self.place, self.entry, self.entry.size - size)
 
 
 class Hit(NamedTuple):

@@ -1,5 +1,6 @@
 """What the tiers have in common. Here a fault turns into a miss."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -70,8 +71,9 @@ class Tier:
         self.release([])
         with self._tolerating():
             slots, admission = self._index.reserve(entries, use)
-            for slot in admission.evicted:
-                self._metrics.count(Counter.EVICTIONS, 1, slot.entry.namespace, self.name)
+            evicted = collections.Counter(slot.entry.namespace for slot in admission.evicted)
+            for namespace, count in evicted.items():
+                self._metrics.count(Counter.EVICTIONS, count, namespace, self.name)
             self._metrics.lose((slot.entry.key() for slot in admission.evicted), Reason.EVICTED)
             if admission.over_limit:
                 self._metrics.lose([admission.over_limit.key()], Reason.WRITE_LIMIT)

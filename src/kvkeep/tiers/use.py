@@ -4,9 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kvkeep.arrays import FAMILY_BYTES, Keys, as_keys
+from kvkeep.arrays import Keys
 from kvkeep.policy.outlook import Outlook
-from kvkeep.tiers.entry import Entry
 
 
 def new_stamp() -> int:
@@ -26,13 +25,3 @@ class Use(NamedTuple):
     """Whether it may evict entries that others hold, as it has nowhere else to go."""
     block_tokens: Mapping[bytes, int] | None = None
     """By namespace. Given that, entries may be cut to fit the holes that there are."""
-
-    def builds_on(self, other: Entry, entry: Entry) -> bool:
-        """Whether `entry` is useless without `other`, which any shard or replica may have saved."""
-        if (
-            other.depth > entry.depth
-            or other.namespace[:FAMILY_BYTES] != entry.namespace[:FAMILY_BYTES]
-        ):
-            return False
-        key = as_keys(other.key()) ^ as_keys(other.namespace) ^ as_keys(entry.namespace)
-        return bool((self.chain[:, 0] == key[0, 0]).any())

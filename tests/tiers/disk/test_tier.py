@@ -5,6 +5,7 @@ import sqlite3
 import stat
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -113,7 +114,7 @@ def test_rows_lost_in_a_power_cut_come_back_a_little_with_each_save(
     ledger.write_bytes(earlier)
     (ledger.parent / "owners/killed").touch()
     for shard in (0, 80, 160):
-        Folder(folder).draft(shard << 8).touch()
+        Path(Folder(folder).draft(shard << 8)).touch()
 
     monkeypatch.setattr(adoption, "_SWEPT_AT_ONCE", 1)
     reopened = open_store(memory=0, disk=DISK)

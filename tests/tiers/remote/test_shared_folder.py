@@ -1,4 +1,5 @@
 import errno
+import os
 import threading
 
 import numpy as np
@@ -184,8 +185,8 @@ def test_a_sweep_may_remove_a_folder_that_is_about_to_be_written(open_, monkeypa
     swept = []
 
     def open_after_a_sweep(path, *args, **kwargs):
-        if not swept:
-            swept.append(path.parent.rmdir())
+        if path.endswith(".tmp") and not swept:
+            swept.append(os.rmdir(os.path.dirname(path)))
         return open(path, *args, **kwargs)
 
     monkeypatch.setattr(shared_folder, "open", open_after_a_sweep, raising=False)

@@ -4,13 +4,14 @@ Unless the engine names its requests, a lookup or a load begins one, and a save 
 whose last block it passes. So chunked prefill and generated tokens count once.
 """
 
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from kvkeep.arrays import Keys, as_keys
+from kvkeep.arrays import Keys, first_half
 from kvkeep.cache.job import Place
 from kvkeep.cache.namespaces import Namespaces
 from kvkeep.faults import Faults
@@ -23,6 +24,7 @@ from kvkeep.tiers.use import Use, new_stamp
 
 _MOST_OPEN, _MOST_IN_PARTS = 1024, 32  # requests
 _MOST_KEYS = 1 << 20
+_LONGEST_PAUSE = 60.0  # seconds between two steps of a request
 
 T = TypeVar("T")
 
@@ -83,20 +85,27 @@ class _Open(Generic[T]):
 
     def __init__(self, most: int) -> None:
         self.requests: dict[Hashable, T] = {}
-        self._weights: dict[Hashable, int] = {}
+        self._terms: dict[Hashable, tuple[int, float]] = {}  # its weight, and when it is over
         self._least_weight, self._total = _MOST_KEYS // most, 0
 
     def put(self, name: Hashable, request: T, visit: Visit) -> None:
         self.drop(name)
         weight = max(len(visit.keys), self._least_weight)
-        while self.requests and self._total + weight > _MOST_KEYS:
-            self.drop(next(iter(self.requests)))
-        self.requests[name], self._weights[name] = request, weight
+        self.prune(room=weight)
+        self.requests[name] = request
+        self._terms[name] = weight, time.monotonic() + _LONGEST_PAUSE
         self._total += weight
 
     def drop(self, name: Hashable) -> None:
-        self.requests.pop(name, None)
-        self._total -= self._weights.pop(name, 0)
+        if self.requests.pop(name, None):
+            self._total -= self._terms.pop(name)[0]
+
+    def prune(self, room: int = 0) -> None:
+        while self._terms:
+            oldest, (_, over_at) = next(iter(self._terms.items()))
+            if self._total + room <= _MOST_KEYS and time.monotonic() < over_at:
+                break
+            self.drop(oldest)
 
 
 class Requests:
@@ -145,13 +154,14 @@ class Requests:
             self._history.close()
 
     def _carried_on(self, step: Step, keys: list[int]) -> _Request:
+        self._by_end.prune()
         if step.request:
             passed = [self._by_name.requests.get(step.name)]
         else:
             passed = [self._by_end.requests[end] for end in self._by_end.requests.keys() & keys]
         if request := max(filter(None, passed), key=lambda r: len(r.visit.keys), default=None):
             return request
-        layout, namespace = step.own.layout, int(as_keys(step.own.ids[step.lead])[0, 0])
+        layout, namespace = step.own.layout, first_half(step.own.ids[step.lead])
         tokens = layout[step.lead].block_tokens
         # States are stored only now and then.
         dense = [group for group in layout if group.kind != Kind.state()] or layout

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvkeep.arrays import as_keys
+from kvkeep.arrays import as_keys, first_half
 from kvkeep.cache.background.disk_writer import DiskWriter, Write
 from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
@@ -161,7 +161,7 @@ class WriteBehind:
             slots = []
         for write, slot in zip(needed, slots, strict=False):
             over: Future[None] = Future()
-            self._in_flight.append((int(as_keys(write.entry.key())[0, 0]), over))
+            self._in_flight.append((first_half(write.entry.keys), over))
             committed = self.writer.start(write, slot)
             committed.add_done_callback(partial(fulfil, over, self._after_commit, ticket, write))
         for write in needed[len(slots) :]:

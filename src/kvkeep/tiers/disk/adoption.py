@@ -1,8 +1,9 @@
 """Files are the truth: those that the ledger lacks get rows, or go if they are no entries."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from contextlib import suppress
 
 from kvkeep.tiers.disk.ledger import Ledger
 from kvkeep.tiers.disk.quota import file_size
@@ -47,13 +48,14 @@ def _unlisted(index: Ledger, folder: Folder, scanned: Iterable[tuple[int, str]])
     found = iter(scanned)
     while names := dict(itertools.islice(found, _ADOPTED_AT_ONCE)):
         for id_ in names.keys() - index.surviving(list(names)):
-            path = Path(names[id_])
+            path = names[id_]
             try:
                 if path != folder.file(id_):
                     raise ValueError("the write was cut off")
-                size = path.stat().st_size - files.TRAILER_BYTES
+                size = os.path.getsize(path) - files.TRAILER_BYTES
                 yield Slot(id_, 0, files.read_entry(path)).resized(size)
             except (OSError, files.ForeignFileError):
                 continue
             except ValueError:
-                path.unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    os.unlink(path)

@@ -50,7 +50,7 @@ def check(disk: DiskTier, *, fix: bool, advance: Callable[[int], object]) -> Fin
 
     staging = Staging(_BUFFER_BYTES)
     for slot in disk.slots():
-        path = disk.folder.file(slot.id)
+        path = Path(disk.folder.file(slot.id))
         advance(slot.size)
         if (sound := _is_sound(path, slot, staging, disk.seal)) is None:
             findings.unverified += 1

@@ -97,7 +97,7 @@ class DiskTier(Tier):
     def write(self, slot: Slot, data: Bytes, trailer: bytes) -> Slot:
         """Drafts a reserved slot's file, and returns the slot to commit. Raises OSError."""
         with self._compression.writes.timing(len(data)):
-            files.write_file(self.folder.draft(slot.id), data, trailer)
+            files.write_file(self.folder.draft_to_overwrite(slot.id), data, trailer)
         return slot.resized(len(data))
 
     def commit(self, slots: Sequence[Slot]) -> bool:
@@ -105,7 +105,7 @@ class DiskTier(Tier):
         for slot in slots:
             if slot.saved and self._index:
                 self._index.shrink(slot)
-            self.folder.draft(slot.id).rename(self.folder.file(slot.id))
+            self.folder.name_draft(slot.id)
         return self.publish(slots)
 
     def read(self, slot: Slot, data: Bytes) -> bytes | None:

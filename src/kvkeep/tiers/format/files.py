@@ -15,6 +15,7 @@ from kvkeep.tiers.entry import PAGE, Entry
 from kvkeep.tiers.format.scratch import scratch
 
 T = TypeVar("T")
+AnyPath = str | Path
 
 VERSION = 1
 TRAILER_BYTES = PAGE
@@ -53,7 +54,7 @@ def decode_trailer(trailer: bytes) -> tuple[Entry, int, bytes]:
     return entry, flags, body[_START.size + label_bytes :]
 
 
-def write_file(path: Path, data: Bytes, encoded_trailer: bytes) -> None:
+def write_file(path: AnyPath, data: Bytes, encoded_trailer: bytes) -> None:
     """Overwrites the file, if there is one. `data` is a whole number of aligned pages."""
     trailer = scratch("trailer", TRAILER_BYTES)
     trailer[:] = np.frombuffer(encoded_trailer, np.uint8)
@@ -67,7 +68,7 @@ def write_file(path: Path, data: Bytes, encoded_trailer: bytes) -> None:
     _directly(write, path, os.O_WRONLY | os.O_CREAT)
 
 
-def read_file(path: Path, data: Bytes) -> bytes:
+def read_file(path: AnyPath, data: Bytes) -> bytes:
     """Fills `data` and returns the trailer. Raises ValueError if the file is too short."""
     trailer = scratch("trailer", TRAILER_BYTES)
     if not _directly(lambda fd: move_all(os.preadv, fd, data, trailer), path, os.O_RDONLY):
@@ -75,16 +76,16 @@ def read_file(path: Path, data: Bytes) -> bytes:
     return trailer.tobytes()
 
 
-def read_entry(path: Path) -> Entry:
-    with path.open("rb", buffering=0) as file:
-        start = file.seek(max(path.stat().st_size - TRAILER_BYTES, 0))
+def read_entry(path: AnyPath) -> Entry:
+    with open(path, "rb", buffering=0) as file:
+        start = file.seek(max(os.fstat(file.fileno()).st_size - TRAILER_BYTES, 0))
         entry, flags, _ = decode_trailer(file.read(TRAILER_BYTES))
     if start not in (range(PAGE, entry.size, PAGE) if flags & COMPRESSED else [entry.size]):
         raise ValueError("the file is not as long as its trailer says")
     return entry
 
 
-def is_later_format(path: Path) -> bool:
+def is_later_format(path: AnyPath) -> bool:
     try:
         read_entry(path)
     except (OSError, ValueError) as error:
@@ -107,7 +108,7 @@ def move_all(call: Callable[[int, list[memoryview], int], int], fd: int, *buffer
     return not rest
 
 
-def _directly(use: Callable[[int], T], path: Path, flags: int) -> T:
+def _directly(use: Callable[[int], T], path: AnyPath, flags: int) -> T:
     """Or through the page cache, where direct I/O is missing or wants more than 4 KiB aligned."""
     try:
         return _with_file(use, path, flags | _DIRECT)
@@ -117,7 +118,7 @@ def _directly(use: Callable[[int], T], path: Path, flags: int) -> T:
     return _with_file(use, path, flags)
 
 
-def _with_file(use: Callable[[int], T], path: Path, flags: int) -> T:
+def _with_file(use: Callable[[int], T], path: AnyPath, flags: int) -> T:
     fd = os.open(path, flags, 0o600)
     try:
         return use(fd)

@@ -3,7 +3,9 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
+from functools import cached_property
 
+from kvkeep.arrays import FAMILY_BYTES, first_half
 from kvkeep.policy.wear import Allowance
 from kvkeep.tiers.entry import Entry, Slot
 from kvkeep.tiers.indexing import tables
@@ -85,8 +87,21 @@ class Admission:
             sure = forced or not terms.leases or terms.sure_bytes > self._passed_over
             if victim is None or not (sure or until <= terms.until(entry.depth)):
                 return None
-            if not self._use.builds_on(victim.entry, entry):
+            if not self._builds_on(victim.entry, entry):
                 self._space.give(victim)
                 self.evicted.append(victim)
                 self._last_lease = until
         return place, entry, rest
+
+    def _builds_on(self, other: Entry, entry: Entry) -> bool:
+        """Whether `entry` is useless without `other`, which any shard or replica may have saved."""
+        if other.depth > entry.depth or not other.namespace.startswith(
+            entry.namespace[:FAMILY_BYTES]
+        ):
+            return False
+        key, theirs, ours = map(first_half, (other.keys, other.namespace, entry.namespace))
+        return key ^ theirs ^ ours in self._chain
+
+    @cached_property
+    def _chain(self) -> set[int]:
+        return set(self._use.chain[:, 0].tolist())

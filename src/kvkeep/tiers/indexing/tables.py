@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from kvkeep.arrays import KEY_BYTES, Keys, as_keys
+from kvkeep.arrays import KEY_BYTES, Keys, as_keys, first_half
 from kvkeep.tiers.entry import Entry, Hit, Slot
 from kvkeep.tiers.format.files import TRAILER_BYTES
 from kvkeep.tiers.records.database import Session, json_fields
@@ -95,7 +95,7 @@ def insert(
     labels, rows = bytearray(), []
     for slot in slots:
         entry, label = slot.entry, slot.entry.label()
-        (parent,) = _block_ids(entry.parent)
+        parent = first_half(entry.parent)
         fields = (slot.id, slot.place, slot.size, entry.depth, parent, until(entry.depth))
         rows.append((*fields, len(labels) + 1, len(label)))
         labels += label
@@ -139,7 +139,7 @@ def delete(db: Session, slots: Sequence[Slot]) -> None:
 def pinned_among(db: Session, entries: Sequence[Entry]) -> set[int]:
     """The positions of the entries that start within a pinned prefix."""
     sql = "SELECT json_group_array(key) FROM json_each(?) CROSS JOIN pinned ON block = value"
-    return set(db.run(sql, _block_ids(b"".join(entry.key() for entry in entries))))
+    return set(db.run(sql, [first_half(entry.keys) for entry in entries]))
 
 
 def repin(db: Session, blocks: list[int]) -> None:

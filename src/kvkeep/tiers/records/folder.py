@@ -22,27 +22,41 @@ class Folder:
 
     Overwriting it saves the file system from freeing, trimming and allocating its blocks, which
     can take longer than the write.
+
+    Entries' paths are text: pathlib is slow, and before Python 3.12.7 never frees a file's name.
     """
 
     def __init__(self, store: Path) -> None:
         self.path = store / f"kvkeep-v{files.VERSION}"
         self._spares = self.path / "spare"
+        self._recycled: dict[int, str] = {}  # by the id of a draft, the name that its file had
 
     def create(self) -> None:
         for folder in (self.path.parent, self.path, self._spares):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def file(self, id_: int) -> Path:
-        return self.path / f"{(id_ >> 8) % SHARDS:02x}/{id_:016x}.kv"
+    def file(self, id_: int, suffix: str = "kv") -> str:
+        return f"{self.path}/{(id_ >> 8) % SHARDS:02x}/{id_:016x}.{suffix}"
 
-    def draft(self, id_: int) -> Path:
+    def draft(self, id_: int) -> str:
         """Where an entry is written, before it gets its name."""
-        path = self.file(id_).with_suffix(".tmp")
-        path.parent.mkdir(mode=0o700, exist_ok=True)
+        path = self.file(id_, "tmp")
+        with suppress(FileExistsError):
+            os.mkdir(os.path.dirname(path), 0o700)
         return path
 
+    def draft_to_overwrite(self, id_: int) -> str:
+        """It may read from the device, which is why `recycle` leaves this to a writer's thread."""
+        path = self.draft(id_)
+        if name := self._recycled.pop(id_, None):
+            self._put_back(path, name)
+        return path
+
+    def name_draft(self, id_: int) -> None:
+        os.rename(self.file(id_, "tmp"), self.file(id_))
+
     def scan(self, shards: Iterable[int] = range(SHARDS)) -> Iterator[tuple[int, str]]:
-        """Every entry and draft, with its id. Paths are text, which is far cheaper to make."""
+        """Every entry and draft, with its id."""
         for shard in shards:
             folder = f"{self.path}/{shard:02x}"
             with suppress(FileNotFoundError, NotADirectoryError):
@@ -50,24 +64,27 @@ class Folder:
                 yield from ((int(name[:16], 16), f"{folder}/{name}") for name in names)
 
     def retire(self, id_: int) -> None:
-        path = self.file(id_)
-        for found in (path, path.with_suffix(".tmp")):
+        self._recycled.pop(id_, None)
+        for found in (self.file(id_), self.file(id_, "tmp")):
             with suppress(FileNotFoundError):
-                found.rename(self._spares / found.name)
+                os.rename(found, f"{self._spares}/{os.path.basename(found)}")
                 return
-            found.unlink(missing_ok=True)  # if it was the folder of spares that was missing
+            with suppress(FileNotFoundError):
+                os.unlink(found)  # if it was the folder of spares that was missing
 
     def recycle(self, new: Iterable[Slot] = (), *, any_format: bool = False) -> None:
-        """Gives the spares to `new` entries, and deletes the rest. A later release's go back."""
-        takers = iter(new)
-        for spare in self._spares.glob("*"):
+        """Gives the spares to `new` entries, and deletes the rest."""
+        takers, names = iter(new), []
+        with suppress(FileNotFoundError, NotADirectoryError):
+            names = os.listdir(self._spares)
+        for name in names:
+            spare = f"{self._spares}/{name}"
             with suppress(FileNotFoundError):  # another process took it
-                if not any_format and _is_a_later_releases(spare):
-                    spare.rename(self.file(int(spare.stem, 16)))
-                elif taker := next(takers, None):
-                    spare.rename(self.draft(taker.id))
-                else:
-                    spare.unlink()
+                if taker := next(takers, None):
+                    os.rename(spare, self.draft(taker.id))
+                    self._recycled[taker.id] = name
+                elif any_format or not self._put_back(spare, name):
+                    os.unlink(spare)
 
     def default_budget(self) -> int:
         return min(int(shutil.disk_usage(self.path).free * _DEFAULT_SHARE), _LARGEST_DEFAULT)
@@ -80,6 +97,8 @@ class Folder:
         disk = shutil.disk_usage(self.path)
         return max(disk.free - min(int(disk.total * _RESERVED_SHARE), _LARGEST_RESERVE), 0)
 
-
-def _is_a_later_releases(path: Path) -> bool:
-    return bool(_FILE_NAME.fullmatch(path.name)) and files.is_later_format(path)
+    def _put_back(self, path: str, name: str) -> bool:
+        """Gives a later release's file its name again, and says whether it was one."""
+        if later := bool(_FILE_NAME.fullmatch(name)) and files.is_later_format(path):
+            os.rename(path, self.file(int(name[:16], 16)))
+        return later

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import astuple
 from typing import Any, NamedTuple, TypeVar
 
-from kvkeep.arrays import Keys, as_keys
+from kvkeep.arrays import Keys, first_half
 from kvkeep.metrics.events import Miss, Prefill, Reason
 from kvkeep.metrics.recorder import RECENT_LOSSES, RECENT_REQUESTS, Batch, Subject
 from kvkeep.metrics.series import UNNAMED, Counter
@@ -62,7 +62,7 @@ class Journal:
             models = [(ns.hex(), json.dumps(model)) for ns, model in batch.models.items()]
             db.append("models", _MOST_MODELS, [*(self._introduced if self._fresh else ()), *models])
             db.append("requests", RECENT_REQUESTS, [[_dump(*row)] for row in batch.requests])
-            losses = [(int(as_keys(key)[0, 0]), reason) for key, reason in batch.losses]
+            losses = [(first_half(key), reason) for key, reason in batch.losses]
             db.append("losses", RECENT_LOSSES, losses)
             _add_counts(db, batch)
         self._introduced += models

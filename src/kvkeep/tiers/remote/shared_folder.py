@@ -1,6 +1,7 @@
 """A folder on NFS or Lustre. It needs no lock and no database: only that a rename be atomic."""
 
 import errno
+import itertools
 import os
 import secrets
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,8 @@ _FINAL = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
 class SharedFolder(Backend):
+    """Names stay text, since before Python 3.12.7 pathlib never frees one."""
+
     def __init__(self, address: Address, timeout: float) -> None:
         if address.host or not address.path.strip("/"):
             raise ValueError("write it as file:///folder, with three slashes")
@@ -44,7 +47,7 @@ class SharedFolder(Backend):
         return [None] * len(notes)
 
     def read(self, name: str, data: Bytes, trailer: Bytes) -> bool:
-        with _unless_gone(), (self._root / name).open("rb", buffering=0) as file:
+        with _unless_gone(), open(self._path(name), "rb", buffering=0) as file:
             return move_all(os.preadv, file.fileno(), data, trailer)
         return False
 
@@ -57,57 +60,65 @@ class SharedFolder(Backend):
     def scan(self, folder: str) -> Iterator[list[Listed]]:
         for parent, _, names in os.walk(self._root / folder, onerror=_raise_unless_gone):
             page = []
-            for path in (Path(parent, name) for name in names):
+            for path in (f"{parent}/{name}" for name in names):
                 with _unless_gone():
-                    status = path.stat()
-                    name = str(path.relative_to(self._root))
+                    status, name = os.stat(path), path.removeprefix(self._path(""))
                     page.append(Listed(name, status.st_size, status.st_mtime))
             yield page
 
     def delete(self, names: Sequence[str]) -> None:
         for name in names:
             with _unless_gone():
-                (self._root / name).unlink()
+                os.unlink(self._path(name))
         # Or each tenant would leave its folders behind for ever.
-        for folder in sorted({f for name in names for f in Path(name).parents[:-2]}, reverse=True):
+        for folder in sorted({f for name in names for f in _folders(name)[1:]}, reverse=True):
             with suppress(OSError):
-                (self._root / folder).rmdir()
+                os.rmdir(self._path(folder))
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
 
     def _note(self, name: str) -> bytes | None:
-        with _unless_gone(), (self._root / name).open("rb") as file:
+        with _unless_gone(), open(self._path(name), "rb") as file:
             return file.read(_LARGEST_NOTE)
         return None
 
     def _touch(self, item: Listed) -> bool:
         with _unless_gone():
             with suppress(PermissionError):  # another user's
-                os.utime(self._root / item.name)
-            return (self._root / item.name).stat().st_size > item.size
+                os.utime(self._path(item.name))
+            return os.path.getsize(self._path(item.name)) > item.size
         return False
 
     def _create(self, name: str, *contents: bytes | memoryview) -> None:
-        path = self._root / name
-        draft = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
+        draft = f"{os.path.splitext(name)[0]}.{secrets.token_hex(8)}.tmp"
         try:
             with self._open_new(draft) as file:
                 file.writelines(contents)
-            draft.rename(path)
+            os.rename(self._path(draft), self._path(name))
         except OSError as error:
-            draft.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                os.unlink(self._path(draft))
             if error.errno in _FINAL:
                 raise RefusedError(error.strerror) from None
             raise
 
-    def _open_new(self, path: Path) -> BinaryIO:
+    def _open_new(self, name: str) -> BinaryIO:
         def attempt() -> BinaryIO:
-            if not path.parent.is_dir():
-                for folder in reversed(path.relative_to(self._root).parents[:-1]):
-                    (self._root / folder).mkdir(self._mode, exist_ok=True)
+            if not os.path.isdir(os.path.dirname(path := self._path(name))):
+                for folder in _folders(name):
+                    with suppress(FileExistsError):
+                        os.mkdir(self._path(folder), self._mode)
             return open(path, "xb", opener=partial(os.open, mode=self._mode & 0o666))
 
         with _unless_gone():  # a sweep may remove a folder before the file is in it
             return attempt()
         return attempt()
+
+
+def _folders(name: str) -> list[str]:
+    """Those that a name lies in, the outermost first."""
+    return list(itertools.accumulate(name.split("/")[:-1], os.path.join))
 
 
 def _raise_unless_gone(error: OSError) -> None:
