@@ -90,7 +90,7 @@ def tier(request):
 @pytest.fixture
 def open_(tier, folder, tmp_path):
     """Either way, the entries lie in `folder`."""
-    where = {"dir": folder, "disk": "64MiB"}
+    where = {"dir": folder, "disk": "256MiB"}  # which takes entries of 2 MiB
     if tier == "remote":
         where = {"dir": tmp_path / "local", "disk": 0, "remote": f"{folder.as_uri()}?timeout=20s"}
     return lambda **more: kvkeep.Store(memory=0, **where | more)
@@ -175,14 +175,14 @@ def test_eviction_returns_what_was_charged(folder):
 
 
 def test_a_lost_ledger_is_rebuilt_with_the_compressed_sizes(folder):
-    with kvkeep.Store(folder, 0, "64MiB", compress="always") as store:
+    with kvkeep.Store(folder, 0, "256MiB", compress="always") as store:
         save(store)
     size = stored_bytes(folder) - files.TRAILER_BYTES
     for _ in range(2):
         with Inspection(folder) as inspection:
             inspection.check(fix=True, advance=int)
             assert inspection.check(fix=False, advance=int).problems == 0
-        with kvkeep.Store(folder, 0, "64MiB") as store:
+        with kvkeep.Store(folder, 0, "256MiB") as store:
             assert load(store) == 16
             assert [used for *_, used in store._runtime().disk.usage()] == [size]
         for path in folder.rglob("ledger.db*"):

@@ -50,7 +50,7 @@ def test_a_wrong_url_is_an_error_without_the_secret(url, cause):
     [
         ("redis", "remote.valkey", {"remote": "redis://127.0.0.1"}, "redis"),
         ("obstore", "remote.bucket", {"remote": "s3://bucket"}, "s3"),
-        ("cryptography.exceptions", "encryption", {"key": "k" * 32}, "encryption"),
+        ("cryptography.exceptions", "format.encryption", {"key": "k" * 32}, "encryption"),
     ],
 )
 def test_a_missing_client_gives_the_install_command(monkeypatch, client, module, setting, extra):
