@@ -274,7 +274,7 @@ def test_a_hit_that_never_loads_is_offered_once(start, layers, monkeypatch):
         raise RuntimeError("the device is gone")
 
     load = Cache.load
-    monkeypatch.setattr(Cache, "load", lambda *args: tries.append(args) or load(*args))
+    monkeypatch.setattr(Cache, "load", lambda *a, **named: tries.append(a) or load(*a, **named))
     monkeypatch.setattr(Lane, "scatter", broken)
     assert engine.hit(PROMPT) == 0
     assert len(tries) == 1
