@@ -42,6 +42,8 @@ class Worker:
         while not self._board.run["over"]:
             with self._watch.timing(MAIN, "open"):
                 store = kvkeep.Store(**self._settings)
+            if self._seat in VETERANS:
+                _touch_staging(store)
             self._use(store)
             if self._board.run["over"] or random.random() < 0.8:  # or else it is just dropped
                 with self._watch.timing(MAIN, "close"):
@@ -124,6 +126,13 @@ def run_and_exit(board, seat, row, task):
         board.fail(seat, row, "crashes", traceback.format_exc())
     finally:
         os._exit(0)
+
+
+def _touch_staging(store):
+    """Each area takes 16 MiB at its first use, which may come late and would pass for growth."""
+    runtime = store._runtime()
+    for staging in (runtime.write_staging, *(source.staging for source in runtime.sources)):
+        staging.region.view(0, 1)
 
 
 def _visit(store, watch):
