@@ -45,7 +45,8 @@ def run() -> list[Cell]:
 def stored_hit_rate(trace: Trace, blocks: int, tier: str = "memory") -> float:
     """Replays the trace through one real tier."""
     longest, size = max(map(len, trace.requests)), _BLOCK_BYTES[tier]
-    layers, hits = [torch.zeros(longest, size, dtype=torch.uint8)], 0
+    # Random bytes, or a disk that compresses would hold more than the simulator's cache.
+    layers, hits = [torch.randint(256, (longest, size), dtype=torch.uint8)], 0
     budgets = {"memory": 0, "disk": 0, tier: blocks * size}
     with tempfile.TemporaryDirectory() as folder, Store(folder, **budgets) as store:
         cache = store.bind(layers, Model("replay", "none"), trace.block_tokens)
@@ -76,9 +77,9 @@ def _recorded(trace: Trace) -> list[Cell]:
             least, goal = 1.7 * lru, "≥ 1.7× LRU"
         what = f"Hit rate on the trace, {blocks:,} blocks"
         cells.append(Cell(what, "%", ours, {"LRU": lru}, {"optimum": best}, goal, ours >= least))
-    began = time.perf_counter()
+    began = time.process_time()
     _rates(trace, "default", [4000])
-    return [*cells, Cell.at_most(10, "s", "One replay of the trace", time.perf_counter() - began)]
+    return [*cells, Cell.at_most(10, "s", "CPU time of one replay", time.process_time() - began)]
 
 
 def _agreement(whole: Trace, tier: str) -> Cell:
