@@ -7,7 +7,8 @@ The trace is the one that `BENCH_TRACE` names, in blocks of 512 tokens. Its goal
 hour of production chat that Moonshot AI and Tsinghua University published with the Mooncake paper
 (FAST '25, Apache-2.0): `conversation_trace.jsonl` in github.com/kvcache-ai/Mooncake. The prototype
 is a short implementation of LHD (Beckmann et al., NSDI '18), whose figures are quoted, not rerun.
-A real store replays the first 2,500 requests with room for 2,000 blocks.
+A real store replays the first 2,500 requests with room for 2,000 blocks. It evicts whole entries
+where the simulator evicts blocks, and its keys draw other lots where only part of a kind fits.
 """
 
 import os
