@@ -8,6 +8,7 @@ import pytest
 import kvkeep
 from benchmarks.servers import wait_for
 from kvkeep.tiers.memory import arena
+from kvkeep.tiers.records import database
 from kvkeep.tiers.records.folder import Folder
 from kvkeep.tiers.records.locks import FileLock
 from tests.engine import Engine, entry_files, prompt
@@ -60,6 +61,18 @@ def test_a_memory_tier_that_loses_a_file_starts_afresh(folder, open_store, monke
     wait_for(lambda: not old.memory)
     assert engine.save(prompt(2, 8)) == 8
     assert Engine(open_store(disk=0)).load(prompt(2, 8)) == 8
+
+
+@pytest.mark.parametrize("names", ["index.db-wal", "index.db-shm", "index.db-*"])
+def test_a_memory_tier_without_its_log_gives_no_wrong_hit(folder, open_store, monkeypatch, names):
+    monkeypatch.setattr("kvkeep.cache.caretaker._PERIOD", 60)
+    first = Engine(open_store(disk=0))
+    assert first.save(PROMPT) == first.load(PROMPT) == 8
+    for path in list(arena.arena_of(folder).glob(f"*/{names}")):
+        path.unlink()
+    monkeypatch.setattr(database, "DEADLINE", 0)
+    assert Engine(open_store(disk=0)).save(prompt(2, 8)) == 0
+    assert first.load(PROMPT) == 8  # which checks the bytes
 
 
 def test_a_memory_tier_without_its_index_is_never_joined(folder, open_store, monkeypatch):

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kvkeep.forks import no_fork
+from kvkeep.tiers.records import log_files
 from kvkeep.tiers.records.locks import DEADLINE
 
 _READ_DEADLINE = 0.1  # readers serve requests; with a write-ahead log they hardly ever wait
@@ -58,9 +59,10 @@ class Session:
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
-        self._reader = _Connection(path, _READ_DEADLINE)
-        self._writer = _Connection(path, DEADLINE)
+    def __init__(self, path: Path, *, one_log: bool = True) -> None:
+        """With `one_log`, it does not connect while others use a log that has been deleted."""
+        self._reader = _Connection(path, _READ_DEADLINE, one_log)
+        self._writer = _Connection(path, DEADLINE, one_log)
         self._locked_out = False
         self._log, self._transactions = f"{path}-wal", itertools.count()
 
@@ -136,11 +138,11 @@ def create_database(path: Path, script: str, *, shared_memory: bool = True) -> N
 
 
 class _Connection:
-    def __init__(self, path: Path, timeout: float) -> None:
+    def __init__(self, path: Path, timeout: float, one_log: bool) -> None:
         self.lock = threading.Lock()
-        self._uri, self._timeout = f"{path.as_uri()}?mode=rw", timeout
+        self._path, self._timeout, self._one_log = path, timeout, one_log
         self._open: sqlite3.Connection | None = None
-        self._path, self._log_files = path, dict[str, int]()
+        self._log_files: dict[str, int] = {}
         with _registry_lock:
             _connections.add(self)
 
@@ -152,7 +154,7 @@ class _Connection:
             with _as_faults():
                 if not self._open:
                     self._open = self.connect()
-                    self._log_files = _log_files(self._path)
+                    self._log_files = log_files.inodes(self._path)
                 yield self._open
         finally:
             self.lock.release()
@@ -162,7 +164,7 @@ class _Connection:
         if not self.lock.acquire(blocking=False):
             return False
         try:
-            return bool(self._open) and self._log_files != _log_files(self._path)
+            return bool(self._open) and self._log_files != log_files.inodes(self._path)
         finally:
             self.lock.release()
 
@@ -173,8 +175,10 @@ class _Connection:
 
     def connect(self) -> sqlite3.Connection:
         _check_library()
+        if self._one_log:
+            log_files.refuse_a_second_log(self._path, self._timeout)
         connection = sqlite3.connect(
-            self._uri,
+            f"{self._path.as_uri()}?mode=rw",
             timeout=self._timeout,
             isolation_level=None,
             check_same_thread=False,
@@ -186,14 +190,6 @@ class _Connection:
             f"PRAGMA wal_autocheckpoint=0; PRAGMA journal_size_limit={_LOG_BYTES}"
         )
         return connection
-
-
-def _log_files(path: Path) -> dict[str, int]:
-    inodes = {}
-    for end in ("wal", "shm"):
-        with suppress(FileNotFoundError):
-            inodes[end] = os.stat(f"{path}-{end}").st_ino
-    return inodes
 
 
 @functools.cache

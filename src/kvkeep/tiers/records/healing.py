@@ -23,7 +23,8 @@ class HealingDatabase(Database):
     ) -> None:
         """`on_open` is called whenever this process has moved to another file of that name."""
         self.path = folder.path / name
-        super().__init__(self.path)
+        # An idle process would keep all others out, and no hit rests on these rows alone.
+        super().__init__(self.path, one_log=False)
         self._folder, self._schema, self._on_open = folder, schema, on_open
         self._inode: int | None = None
         self._following, self._next_look = threading.RLock(), 0.0
