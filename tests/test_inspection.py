@@ -80,7 +80,7 @@ def test_check_finds_every_kind_of_problem_and_fixes_it(open_store, folder, tmp_
     assert [engine.load(PROMPT), engine.load(prompt(2, 8))] == [16, 8]
 
 
-def test_the_first_look_at_a_ledger_of_another_release_sees_the_entries(open_store, folder):
+def test_the_first_look_at_a_ledger_that_lacks_a_table_sees_the_entries(open_store, folder):
     with open_store(memory=0) as store:
         Engine(store).save(PROMPT)
     before = snapshot_of(folder).used(tier="disk")

@@ -45,11 +45,8 @@ class Inspection:
 
     def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:  # noqa: A002
         settings = replace(Settings.resolve(dir=dir), memory=None, disk=None, disable=False)
-        self.dir = settings.dir
-        self._settings, self._runtime = (
-            settings,
-            Runtime(replace(settings, remote=None), visiting=True),
-        )
+        self.dir, self._settings = settings.dir, settings
+        self._runtime = Runtime(replace(settings, remote=None), visiting=True)
 
     @property
     def has_remote(self) -> bool:
@@ -125,9 +122,11 @@ class Inspection:
             freed = clear(self._runtime, model, salt, unused_for)
             if unused_for is None:
                 raise OSError(f"this machine is cleared, but not the {error}") from None
-            return freed
-        with closing(with_the_remote):
-            return clear(with_the_remote, model, salt, unused_for)
+        else:
+            with closing(with_the_remote):
+                freed = clear(with_the_remote, model, salt, unused_for)
+        self._require_disk()
+        return freed
 
     def without_tenants(self) -> list[str]:
         """The models with entries that no salt selects."""
@@ -137,9 +136,8 @@ class Inspection:
 
     def check(self, *, fix: bool, advance: Callable[[int], object]) -> Findings:
         self._runtime.flush()  # waits for a lost ledger to be rebuilt
+        self._require_disk()
         disk = self._runtime.disk
-        if not disk and any(disk.folder.scan()):
-            raise OSError(f"the disk tier in {disk.folder.path} does not open")
         return check(disk, fix=fix, advance=advance) if disk else Findings()
 
     def disk_bytes(self) -> int:
@@ -153,6 +151,11 @@ class Inspection:
 
     def __exit__(self, *_: object) -> None:
         self._runtime.close()
+
+    def _require_disk(self) -> None:
+        disk = self._runtime.disk
+        if not disk and any(disk.folder.scan()):
+            raise OSError(f"the disk tier in {disk.folder.path} does not open")
 
     def _snapshot(self) -> Snapshot:
         known, usage = self._runtime.journal.models(), []

@@ -46,7 +46,7 @@ def test_tiers_that_a_stopped_process_kept_shut_open_later(folder, open_store, m
 
 def test_a_process_whose_presence_was_deleted_shows_itself_again(folder, open_store):
     open_store(memory=0)
-    shutil.rmtree(owners := Folder(folder).path / "owners")
+    shutil.rmtree(owners := Folder(folder).owners)
     wait_for(lambda: any(owners.glob("*")))
 
 

@@ -43,7 +43,7 @@ def audit(site, ledger_was_damaged, watch):
 
 def left_behind(site):
     """After the last process has closed the store."""
-    return [*site.shared_memory.iterdir(), *Folder(site.store).path.glob("owners/*")]
+    return [*site.shared_memory.iterdir(), *Folder(site.store).owners.glob("*")]
 
 
 def _repair(site, watch):
@@ -74,10 +74,10 @@ def _on_disk(site):
     }
     if stray := [path.name for path in sizes if path.suffix != ".kv" or len(path.parent.name) > 2]:
         yield f"drafts or spares remain: {stray}"
-    if (size := sum(p.stat().st_size for p in folder.path.glob("*") if p.is_file())) > _BOOKKEEPING:
+    if (size := sum(p.stat().st_size for p in folder.records.glob("*.db*"))) > _BOOKKEEPING:
         yield f"the databases take {size} bytes"
-    yield from _unclaimed(folder.path / "ledger.db")
-    with closing(sqlite3.connect(folder.path / "ledger.db")) as db, db:
+    yield from _unclaimed(folder.records / "ledger.db")
+    with closing(sqlite3.connect(folder.records / "ledger.db")) as db, db:
         db.execute("BEGIN")
         [(used,)] = db.execute("SELECT space FROM tier")
         rows = db.execute("SELECT id, size + ? FROM entries", [TRAILER_BYTES]).fetchall()

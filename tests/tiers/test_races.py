@@ -46,7 +46,7 @@ def test_a_write_that_outlasts_its_ledger_leaves_no_file_uncounted(open_store, f
     store, write = open_store(), DiskTier.write
 
     def write_late(*args):
-        (Folder(folder).path / "ledger.db").unlink()
+        (Folder(folder).records / "ledger.db").unlink()
         open_store(memory=0).flush()  # rebuilds it, from a folder that is still empty
         write(*args)
 
@@ -59,7 +59,7 @@ def test_a_write_that_outlasts_its_ledger_leaves_no_file_uncounted(open_store, f
 
 @pytest.mark.parametrize("end", ["wal", "shm"])
 def test_a_ledger_whose_log_is_deleted_under_a_process_is_rebuilt(open_store, folder, end):
-    store, log = open_store(memory=0), Folder(folder).path / f"ledger.db-{end}"
+    store, log = open_store(memory=0), Folder(folder).records / f"ledger.db-{end}"
     engine = Engine(store)
     engine.save(PROMPT)
     log.unlink()
@@ -69,7 +69,7 @@ def test_a_ledger_whose_log_is_deleted_under_a_process_is_rebuilt(open_store, fo
 
 def test_a_log_that_is_cut_short_is_damage_that_heals(open_store, folder):
     Engine(open_store(memory=0)).save(PROMPT)
-    os.truncate(Folder(folder).path / "ledger.db-wal", 0)
+    os.truncate(Folder(folder).records / "ledger.db-wal", 0)
     engine = Engine(open_store(memory=0))
     wait_for(lambda: engine.lookup(PROMPT) == 8)
 
@@ -79,7 +79,7 @@ def test_a_running_process_finds_the_files_of_a_killed_one(open_store, folder, m
     store = open_store(memory=0)
     store.flush()
     (draft := Path(Folder(folder).draft(1))).touch()
-    (Folder(folder).path / "owners/killed").touch()
+    (Folder(folder).owners / "killed").touch()
     Engine(store).save(PROMPT)
     store.flush()
     assert not draft.exists()
@@ -144,5 +144,5 @@ def test_pins_that_are_cut_off_do_not_pile_up(open_store, folder, monkeypatch):
 
 
 def change_ledger(folder, sql):
-    with closing(sqlite3.connect(Folder(folder).path / "ledger.db")) as ledger, ledger:
+    with closing(sqlite3.connect(Folder(folder).records / "ledger.db")) as ledger, ledger:
         ledger.execute(sql)

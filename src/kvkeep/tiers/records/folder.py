@@ -9,8 +9,12 @@ from pathlib import Path
 
 from kvkeep.tiers.entry import Slot
 from kvkeep.tiers.format import files
+from kvkeep.tiers.records.locks import any_alive
 
 SHARDS = 256
+LEDGER = "ledger.db"
+RECORDS_VERSION = 1
+"""Raise it with any change to what a database's tables or rows mean. Entries are not affected."""
 
 _DEFAULT_SHARE, _LARGEST_DEFAULT = 0.25, 100 << 30  # of the free space
 _RESERVED_SHARE, _LARGEST_RESERVE = 0.05, 4 << 30  # of the file system, always left free
@@ -28,12 +32,33 @@ class Folder:
 
     def __init__(self, store: Path) -> None:
         self.path = store / f"kvkeep-v{files.VERSION}"
+        self.records = self.path / f"records-v{RECORDS_VERSION}"
+        """The databases. No release opens those of another version, or takes them for damaged."""
+        self.owners = self.records / "owners"
         self._spares = self.path / "spare"
         self._recycled: dict[int, str] = {}  # by the id of a draft, the name that its file had
 
     def create(self) -> None:
-        for folder in (self.path.parent, self.path, self._spares):
+        for folder in (self.path.parent, self.path, self.records, self._spares):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def has_been_used(self) -> bool:
+        """Whether a disk tier has been opened here."""
+        return self.owners.exists() or any(self.scan())
+
+    def take_over(self) -> None:
+        """Removes other releases' ledgers, or raises OSError while one is open.
+
+        Two ledgers would each spend the budget, and neither would know what the other did.
+        """
+        for records in set(self.path.glob("records-v*")) - {self.records}:
+            if any_alive(records / self.owners.name):
+                raise OSError(
+                    f"another release of kvkeep is using {self.path.parent}: "
+                    "wait for its processes to end, or set another KVKEEP_DIR"
+                )
+            for file in list(records.glob(f"{LEDGER}*")):
+                file.unlink(missing_ok=True)
 
     def file(self, id_: int, suffix: str = "kv") -> str:
         return f"{self.path}/{(id_ >> 8) % SHARDS:02x}/{id_:016x}.{suffix}"

@@ -22,7 +22,7 @@ class HealingDatabase(Database):
         on_open: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_open` is called whenever this process has moved to another file of that name."""
-        self.path = folder.path / name
+        self.path = folder.records / name
         # An idle process would keep all others out, and no hit rests on these rows alone.
         super().__init__(self.path, one_log=False)
         self._folder, self._schema, self._on_open = folder, schema, on_open
