@@ -66,6 +66,16 @@ def test_a_file_is_pinned_before_the_write_limit_can_refuse_it(cli, model, manua
     assert cli("pin", "--model", model, manual, "--json")[0]["stored_tokens"] == 128
 
 
+@pytest.mark.parametrize("setting", [("KVKEEP_DISK", "0"), ("KVKEEP_WRITE_LIMIT", "4KiB")])
+def test_memory_counts_only_if_another_process_keeps_it(
+    cli, model, manual, open_store, monkeypatch, setting
+):
+    monkeypatch.setenv(*setting)
+    assert "130 tokens, 0 stored" in cli("warm", "--model", model, manual)
+    open_store(disk=0)
+    assert "130 tokens, 128 stored" in cli("warm", "--model", model, manual)
+
+
 def test_a_pin_is_for_every_shard_of_each_engines_latest_identity(cli, model, manual, folder):
     shards = [("old", 0, 1, "a 1"), ("new", 0, 2, "a 2"), ("new", 1, 2, "a 2"), ("old", 0, 1, "b")]
     for weights, rank, size, engine in shards:

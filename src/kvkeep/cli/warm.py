@@ -1,16 +1,16 @@
 """`kvkeep warm`."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from tqdm import tqdm
 
 import kvkeep
-from kvkeep.cli.common import dir_option, json_option, one_line_errors, print_json, printable
-from kvkeep.cli.display import count
+from kvkeep.cli.common import dir_option, json_option, one_line_errors, print_json
+from kvkeep.cli.display import count, line, show
 from kvkeep.cli.prefix import (
     Prefixes,
     pin_tokens,
@@ -22,6 +22,12 @@ from kvkeep.cli.prefix import (
     unpinning_on_error,
 )
 from kvkeep.cli.server import Server
+
+if TYPE_CHECKING:
+    from kvkeep.engines.transformers.warming import Warmer
+    from kvkeep.store import Store
+
+_Result = dict[str, Any]
 
 
 @click.command()
@@ -59,31 +65,40 @@ def warm(
     with one_line_errors("use the server"):
         server = Server(url, api_key, model) if url else None
     prefixes = Prefixes(tokenizer or model, role) if pin or not server else None
+    tokens: dict[str, list[int]] = {}
 
-    def compute(file: str, text: str) -> dict[str, Any]:
-        tokens, result = prefixes.tokens(text) if prefixes else [], {}
+    def compute(file: str, text: str, warmer: "Warmer | None") -> _Result:
+        tokens[file], result = prefixes.tokens(text) if prefixes else [], {}
         if pin:  # first, or a full tier or the write limit would keep only the file's head
-            pinned = pin_tokens(folder, model, tokens, file, salt or None)
+            pinned = pin_tokens(folder, model, tokens[file], file, salt or None)
             result = {"pinned_tokens": pinned["pinned_tokens"]}
         with one_line_errors(f"warm {file}"):
             if server:
                 tenant = {"cache_salt": salt} if salt else {}
                 return result | {"tokens": server.compute(request_of(text, role, "?") | tenant)}
-            return result | {"tokens": len(tokens), "stored_tokens": warmer.warm(tokens)}
+            if warmer:
+                warmer.warm(tokens[file])
+        return result | {"tokens": len(tokens[file])}
 
-    results = []
-    with ExitStack() as stack:
-        warmer: Any = None if server else _warmer(stack, folder, model)
+    results: list[_Result] = []
+    with nullcontext() if server else _open(folder) as store:
+        warmer = store and _warmer(model, store)
         for file, text in tqdm(texts.items(), "Warming", unit="file", leave=False, disable=None):
             try:
                 with unpinning_on_error(folder, file) if pin else nullcontext():
-                    results.append({"file": file} | compute(file, text))
+                    results.append({"file": file} | compute(file, text, warmer))
             except click.ClickException as error:
                 results.append({"file": file, "error": error.message})
-            if not as_json:
-                tqdm.write(printable(results[-1].get("error") or _summary(results[-1])))
+    if warmer and (warmed := [result for result in results if "error" not in result]):
+        # Opened again, it lacks what later files evicted, and memory that only this process kept.
+        with _open(folder) as store:
+            found = warmer.found_in(store, (tokens[result["file"]] for result in warmed))
+        for result, stored in zip(warmed, found, strict=True):
+            result["stored_tokens"] = stored
     if as_json:
         print_json(results)
+    else:
+        show(*(line(result.get("error") or _summary(result)) for result in results))
     if failed := sum("error" in result for result in results):
         raise click.ClickException(f"{count(failed, 'file')} of {len(results):,} failed")
 
@@ -100,18 +115,21 @@ def _files(paths: tuple[Path, ...]) -> Iterator[Path]:
                 yield found
 
 
-def _warmer(stack: ExitStack, folder: str | None, model: str) -> Any:
+def _open(folder: str | None) -> "Store":
+    with one_line_errors("use the store"):
+        return kvkeep.Store(folder)
+
+
+def _warmer(model: str, store: "Store") -> "Warmer":
     from kvkeep.engines.transformers.warming import Warmer  # noqa: PLC0415 - imports torch
 
-    with one_line_errors("use the store"):
-        store = stack.enter_context(kvkeep.Store(folder))
     with one_line_errors("warm"):
         warmer = Warmer(model, store)
     store.flush()  # so that a pin finds the model
     return warmer
 
 
-def _summary(result: dict[str, Any]) -> str:
+def _summary(result: _Result) -> str:
     stored = f", {result['stored_tokens']:,} stored" if "stored_tokens" in result else ""
     pinned = f", {result['pinned_tokens']:,} pinned" if "pinned_tokens" in result else ""
     return f"{result['file']}: {result['tokens']:,} tokens{stored}{pinned}"

@@ -1,7 +1,7 @@
 """Computes prefixes ahead of time: the work behind `kvkeep warm`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -17,8 +17,8 @@ class Warmer:
         config = self._model.config.get_text_config()
         self._context = getattr(config, "max_position_embeddings", None) or math.inf
 
-    def warm(self, tokens: Sequence[int]) -> int:
-        """Returns the leading tokens that are then stored. Raises ValueError."""
+    def warm(self, tokens: Sequence[int]) -> None:
+        """Raises ValueError."""
         if len(tokens) >= self._context:
             raise ValueError(
                 f"it has {len(tokens):,} tokens, and the model's context is {self._context:,}"
@@ -32,4 +32,8 @@ class Warmer:
             raise ValueError(reuse.reason)
         if self._attachment.store.flush():
             raise ValueError("its save was dropped: see `kvkeep doctor`")
-        return self._attachment.lookup(tokens)
+
+    def found_in(self, store: Store, prefixes: Iterable[Sequence[int]]) -> list[int]:
+        """The leading tokens of each that `store` has. It can warm nothing after this."""
+        with attach(self._model, store) as attachment:
+            return list(map(attachment.lookup, prefixes))
