@@ -1,4 +1,5 @@
 import contextlib
+import logging
 import os
 
 import pytest
@@ -15,6 +16,16 @@ def _isolated_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("KVKEEP_DIR", str(tmp_path / "default-store"))
     monkeypatch.setenv("KVKEEP_WAIT", "1")  # a tiny model recomputes sooner than a busy disk loads
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+@pytest.fixture(autouse=True)
+def _own_logging():
+    """A command that runs in this process leaves the log as it was."""
+    log = logging.getLogger("kvkeep")
+    handlers, level = log.handlers, log.level
+    yield
+    log.handlers = handlers
+    log.setLevel(level)
 
 
 @pytest.fixture

@@ -85,13 +85,8 @@ def as_data(words):
     return [json.loads(word) if word.startswith("{") else word for word in words]
 
 
-@pytest.fixture(autouse=True)
-def _own_logging(monkeypatch):
-    monkeypatch.setattr(main, "callback", lambda: None)
-
-
 @pytest.mark.parametrize(
-    "name",  # test_extending.py builds and installs that page's examples
+    "name",  # testing/test_extending.py builds and installs that page's examples
     [name for name, page in PAGES.items() if page.blocks("python") and "extending" not in name],
 )
 def test_python_examples_run(name, users_folder, open_store):

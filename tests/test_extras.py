@@ -1,4 +1,3 @@
-import logging
 import re
 import sys
 from importlib import import_module
@@ -24,11 +23,9 @@ def without(monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["generate", "explain", "warm", "pin", "simulate"])
-def test_a_command_ends_with_the_install_command(without, monkeypatch, command):
+def test_a_command_ends_with_the_install_command(without, command):
     with kvkeep.Store(memory="1MiB") as store:
         Engine(store).save(prompt(1, 2))  # so that `explain` knows the model
-    monkeypatch.setattr(logging.getLogger("kvkeep"), "handlers", [])
-    monkeypatch.setattr(logging.getLogger("kvkeep"), "level", logging.NOTSET)
     without("transformers", "kvkeep.engines.transformers", "kvkeep.simulator.served_model")
     argv = [command, "--model", MODEL.name, __file__]
     result = CliRunner().invoke(main, argv, catch_exceptions=False)

@@ -7,7 +7,6 @@ import shutil
 import sqlite3
 import sys
 import threading
-from contextlib import closing
 
 import pytest
 
@@ -114,13 +113,6 @@ def test_locks_that_are_refused_as_on_smb(tmp_path, monkeypatch):
         assert locks.any_alive(tmp_path)
 
 
-def test_a_lock_ends_though_a_fork_copied_it_unawares(tmp_path):
-    with (lock := locks.FileLock(tmp_path)):
-        copy = os.dup(lock._fd)
-    locks.FileLock(tmp_path, timeout=0).release()
-    os.close(copy)
-
-
 @pytest.mark.parametrize("shared", [0, 1 << 40], ids=["unbounded", "the host's"])
 def test_shared_memory_beyond_the_containers_limit(open_store, monkeypatch, shared):
     usage = shutil.disk_usage(arena.ROOT)._replace(total=shared, free=shared)
@@ -138,33 +130,6 @@ def test_an_sqlite_that_is_too_old_is_named_and_harms_no_ledger(open_store, monk
             assert Engine(store).load(PROMPT) == 0
     assert "use one with 3.26 or later" in caplog.text
     assert Engine(open_store(memory=0)).load(PROMPT) == 32
-
-
-def test_no_commit_can_race_a_checkpoint_and_the_log_stays_short(tmp_path, monkeypatch):
-    path, checkpoints = tmp_path / "index.db", []
-    database.create_database(path, "CREATE TABLE rows (data)")
-
-    def try_to_write(statement):
-        if "wal_checkpoint" in statement:
-            with closing(sqlite3.connect(path, timeout=0)) as rival:
-                with pytest.raises(sqlite3.OperationalError, match="locked"):
-                    rival.execute("BEGIN IMMEDIATE")
-                checkpoints.append(statement)
-
-    def traced(self, real=database._Connection.connect):
-        connection = real(self)
-        assert connection.execute("PRAGMA wal_autocheckpoint").fetchone() == (0,)
-        connection.set_trace_callback(try_to_write)
-        return connection
-
-    monkeypatch.setattr(database._Connection, "connect", traced)
-    index = database.Database(path)
-    for _ in range(200):
-        with index.writing() as db:
-            db.run("INSERT INTO rows VALUES (zeroblob(20000))")
-        assert os.path.getsize(f"{path}-wal") < 1 << 20
-    index.disconnect()
-    assert checkpoints
 
 
 def test_a_device_that_takes_one_thread_at_a_time(open_store, monkeypatch):

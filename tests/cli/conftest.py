@@ -1,16 +1,9 @@
 import json
-import logging
 
 import pytest
 from click.testing import CliRunner
 
 from kvkeep.cli import main
-
-
-@pytest.fixture(autouse=True)
-def _own_logging(monkeypatch):
-    monkeypatch.setattr(logging.getLogger("kvkeep"), "handlers", [])
-    monkeypatch.setattr(logging.getLogger("kvkeep"), "level", logging.NOTSET)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ def test_with_the_newest_transformers(tmp_path):
     site = tmp_path / "site-packages"  # kvkeep takes code anywhere else for the user's own
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site]
     subprocess.run([*pip, "--requirement", ROOT / "envs/transformers.txt"], check=True)
-    tests = ["tests/engines/transformers", "tests/cli/test_generate.py"]
+    tests = ["tests/engines/transformers", "tests/cli/commands/test_generate.py"]
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "pytest", "-q", *tests]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, cwd=ROOT, check=False)

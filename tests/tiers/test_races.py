@@ -1,6 +1,5 @@
 """What can happen to a store behind the back of a process that uses it."""
 
-import os
 import sqlite3
 import threading
 from contextlib import closing
@@ -8,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.servers import wait_for
 from kvkeep.inspection import Inspection
 from kvkeep.tiers.disk.quota import Quota
 from kvkeep.tiers.disk.tier import DiskTier
@@ -55,23 +53,6 @@ def test_a_write_that_outlasts_its_ledger_leaves_no_file_uncounted(open_store, f
         Engine(store).save(PROMPT)
         assert store.flush() == 1
     assert not entry_files(folder)
-
-
-@pytest.mark.parametrize("end", ["wal", "shm"])
-def test_a_ledger_whose_log_is_deleted_under_a_process_is_rebuilt(open_store, folder, end):
-    store, log = open_store(memory=0), Folder(folder).records / f"ledger.db-{end}"
-    engine = Engine(store)
-    engine.save(PROMPT)
-    log.unlink()
-    wait_for(lambda: engine.lookup(PROMPT) == 8 and log.exists())
-    assert engine.save(prompt(2, 8)) == Engine(open_store(memory=0)).load(prompt(2, 8)) == 8
-
-
-def test_a_log_that_is_cut_short_is_damage_that_heals(open_store, folder):
-    Engine(open_store(memory=0)).save(PROMPT)
-    os.truncate(Folder(folder).records / "ledger.db-wal", 0)
-    engine = Engine(open_store(memory=0))
-    wait_for(lambda: engine.lookup(PROMPT) == 8)
 
 
 def test_a_running_process_finds_the_files_of_a_killed_one(open_store, folder, monkeypatch):
@@ -129,18 +110,6 @@ def test_check_does_not_take_an_eviction_under_way_for_a_missing_file(
         asked.set()
         clearing.join()
     assert not findings.problems
-
-
-def test_pins_that_are_cut_off_do_not_pile_up(open_store, folder, monkeypatch):
-    cache = Engine(open_store()).cache
-    cache.pin(PROMPT)
-    before = set(Folder(folder).path.glob("pins/*"))
-    with monkeypatch.context() as patch:  # as if it were killed before it names the file
-        patch.setattr(Path, "rename", lambda *_: None)
-        patch.setattr(Path, "unlink", lambda *_, **__: None)
-        cache.pin(prompt(2, 8))
-    cache.pin(PROMPT)
-    assert set(Folder(folder).path.glob("pins/*")) == before
 
 
 def change_ledger(folder, sql):

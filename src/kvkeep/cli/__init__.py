@@ -1,4 +1,4 @@
-"""The `kvkeep` command."""
+"""The `kvkeep` command: its subcommands in `commands/`, and here what they are made of."""
 
 import logging
 from importlib import import_module
@@ -8,8 +8,6 @@ import click
 import kvkeep
 from kvkeep.extras import MissingExtraError
 
-# Each is the function of that name in the module of that name. A command's module is imported for
-# `kvkeep --help` too, so it leaves NumPy, torch and the engines until the command runs.
 _COMMANDS = [
     "generate",
     "run",
@@ -33,7 +31,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        module = import_module(f"{__name__}.commands.{cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> object:

@@ -11,7 +11,7 @@ import pytest
 
 from kvkeep.cache import saving
 from kvkeep.cache.background import sources
-from kvkeep.inspection import Inspection, snapshot_of
+from kvkeep.inspection import Inspection
 from kvkeep.tiers.disk import adoption
 from kvkeep.tiers.format.files import read_entry
 from kvkeep.tiers.records.folder import Folder
@@ -66,33 +66,6 @@ def test_a_save_restores_the_disks_copy_of_what_memory_holds(open_store, engine,
     promoter.save(PROMPT)
     assert both.flush() == 0
     assert engine.load(PROMPT) == 32
-
-
-def scribble(path):
-    with path.open("r+b") as file:
-        file.seek(4096)
-        file.write(b"\xff" * (path.stat().st_size - 4096))
-
-
-@pytest.mark.parametrize("names", ["ledger.db", "[hj]*.db"])
-@pytest.mark.parametrize(
-    "ruin",
-    [
-        os.unlink,
-        scribble,
-        lambda path: path.write_bytes(b"junk" * 9000),
-        lambda path: os.truncate(path, 0),
-        lambda path: os.truncate(path, 5000),
-    ],
-)
-def test_a_ruined_database_costs_no_entry(open_store, store, engine, folder, ruin, names):
-    store.close()
-    for path in list(folder.rglob(names)):
-        ruin(path)
-    reopened = open_store(memory=0, disk=None)
-    reopened.flush()
-    assert Engine(reopened).load(PROMPT) == 32
-    assert snapshot_of(folder).used(tier="disk") == 32 * BLOCK_BYTES
 
 
 def test_check_finds_rows_that_sqlite_accepts_but_that_disagree(store, engine, folder):

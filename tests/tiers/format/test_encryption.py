@@ -1,9 +1,10 @@
 import pytest
 
 import kvkeep
+from kvkeep import forks
 from kvkeep.inspection import Inspection
 from kvkeep.testing.contract import KEY, OTHER_KEY, saved
-from kvkeep.tiers.format import files
+from kvkeep.tiers.format import encryption, files
 from tests.engine import Engine, entry_files, kv_of, prompt
 
 TOKENS = prompt(1, 5)
@@ -59,3 +60,14 @@ def test_a_short_key_is_refused_and_not_shown():
     with pytest.raises(ValueError, match="openssl rand") as raised:
         kvkeep.Store(key="hunter2")
     assert "hunter2" not in str(raised.value)
+
+
+def test_no_fork_falls_in_the_middle_of_a_cipher(folder, monkeypatch):
+    guarded, cipher = [], encryption.Cipher
+    monkeypatch.setattr(
+        encryption, "Cipher", lambda *a: guarded.append(forks._inside) or cipher(*a)
+    )
+    with kvkeep.Store(folder, memory=0, key="k" * 32) as store:
+        engine = Engine(store)
+        assert engine.save(prompt(1, 1)) == engine.load(prompt(1, 1)) == 1
+    assert guarded == [1, 1]

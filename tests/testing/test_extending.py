@@ -10,7 +10,7 @@ import pytest
 import kvkeep
 from tests.engine import Engine, prompt
 
-PAGE = (Path(__file__).parent.parent / "docs/extending.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")
 FILES = dict(re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
 
 exec(FILES["test_sqlite.py"])

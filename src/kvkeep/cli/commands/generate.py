@@ -41,7 +41,7 @@ def generate(
     as_json: bool,
     text: str | None,
 ) -> None:
-    """Answers a prompt with a Transformers model, reusing stored KV.
+    """Answer a prompt with a Transformers model, reusing stored KV.
 
     The prompt is the file F, then TEXT. Either may be - for standard input.
     """

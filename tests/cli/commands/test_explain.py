@@ -6,7 +6,6 @@ from click.testing import CliRunner
 from kvkeep import Model, Store
 from kvkeep.cli import main
 from tests.engine import MODEL, Engine, prompt
-from tests.engines.transformers.models import byte_tokenizer, tiny
 
 PROMPT = prompt(1, 32)
 BRANCH = PROMPT[:50] + prompt(2, 9)
@@ -73,10 +72,8 @@ def test_keys_that_an_engine_made_are_not_called_a_miss(explain, store):
     assert explain("served", "--token-ids", PROMPT) == (None, None)
 
 
-def test_what_generate_stored_is_found(explain, folder, tmp_path):
-    model, file = tmp_path / "model", tmp_path / "document.txt"
-    tiny().save_pretrained(model)
-    byte_tokenizer().save_pretrained(model)
+def test_what_generate_stored_is_found(explain, folder, model, tmp_path):
+    file = tmp_path / "document.txt"
     file.write_text(DOCUMENT.replace("\n", "\r\n"), encoding="utf-8-sig")
 
     def generate(question):

@@ -16,16 +16,9 @@ PROMPT = f"{DOCUMENT}\n{QUESTION}"
 
 
 @pytest.fixture
-def folder(tmp_path):
-    tiny(max_position_embeddings=300).save_pretrained(tmp_path / "model")
-    byte_tokenizer().save_pretrained(tmp_path / "model")
-    return tmp_path / "model"
-
-
-@pytest.fixture
-def generate(folder):
+def generate(model):
     def run(*arguments, stdin=None):
-        options = ["--model", folder, "--max-new-tokens", 5]
+        options = ["--model", model, "--max-new-tokens", 5]
         return CliRunner().invoke(main, ["generate", *map(str, [*options, *arguments])], stdin)
 
     return run
@@ -37,13 +30,13 @@ def greedy(text):
     return tokenizer.decode(plain(tiny(), tokens, max_new_tokens=5)[0, len(text) :])
 
 
-def test_a_new_process_reuses_the_document(generate, folder, tmp_path):
+def test_a_new_process_reuses_the_document(generate, model, tmp_path):
     (file := tmp_path / "document.txt").write_text(DOCUMENT)
     assert (
         json.loads(generate("--json", "--prompt-file", file, "Who?").stdout)["cached_tokens"] == 0
     )
     command = [sys.executable, "-m", "kvkeep", "generate", "--json", "--max-new-tokens", "5"]
-    command += ["--model", folder, "--prompt-file", file, QUESTION]
+    command += ["--model", model, "--prompt-file", file, QUESTION]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     answer = json.loads(done.stdout)
     assert answer.pop("ttft_s") > 0
@@ -81,8 +74,8 @@ def test_no_cache_neither_reads_nor_writes_the_store(generate, tmp_path):
     assert json.loads(generate("--no-cache", "--json", PROMPT).stdout)["cached_tokens"] == 0
 
 
-def test_a_model_with_no_chat_template_gets_the_text_as_it_is(generate, folder):
-    (folder / "chat_template.jinja").unlink()
+def test_a_model_with_no_chat_template_gets_the_text_as_it_is(generate, model):
+    (model / "chat_template.jinja").unlink()
     assert json.loads(generate("--json", PROMPT).stdout)["text"] == greedy(PROMPT)
 
 
@@ -104,22 +97,22 @@ def test_a_draft_that_is_always_right_has_every_token_accepted(generate, cache, 
 
 
 @pytest.mark.parametrize("vocabulary", [256, 300])
-def test_target_and_draft_are_both_restored(generate, folder, vocabulary, tmp_path):
+def test_target_and_draft_are_both_restored(generate, model, vocabulary, tmp_path):
     tiny(seed=1, vocab_size=vocabulary).save_pretrained(draft := tmp_path / "draft")
     byte_tokenizer().save_pretrained(draft)
     for _ in range(2):
         assert generate("--draft-model", draft, PROMPT).stdout == greedy(f"<{PROMPT}>") + "\n"
     snapshot = snapshot_of()
-    assert [snapshot.hit_rate(str(name)) for name in (folder, draft)] == [224 / (2 * 232)] * 2
+    assert [snapshot.hit_rate(str(name)) for name in (model, draft)] == [224 / (2 * 232)] * 2
 
 
-def test_prompt_lookup_gives_the_figures_that_the_store_has(generate, folder):
+def test_prompt_lookup_gives_the_figures_that_the_store_has(generate, model):
     prompt = "".join(map(chr, range(33, 127)))
     options = ["--json", "--max-new-tokens", 40, prompt]
     answer = json.loads(generate("--prompt-lookup", *options).stdout)
     snapshot = snapshot_of()
-    assert answer["spec_accept_length"] == round(snapshot.accept_length(str(folder)), 4)
-    assert answer["spec_accept_rate"] == round(snapshot.accept_rate(str(folder)), 4)
+    assert answer["spec_accept_length"] == round(snapshot.accept_length(str(model)), 4)
+    assert answer["spec_accept_rate"] == round(snapshot.accept_rate(str(model)), 4)
     assert answer["text"] == json.loads(generate("--no-cache", *options).stdout)["text"]
 
 
@@ -130,10 +123,10 @@ def test_speculation_that_drafts_nothing_has_no_figures(generate):
     assert "no tokens were drafted" in result.stderr
 
 
-def test_a_recurrent_model_speculates_uncached_or_is_refused(generate, folder):
+def test_a_recurrent_model_speculates_uncached_or_is_refused(generate, model):
     """Which it is depends on the version of Transformers."""
-    (model := tiny("falcon_h1")).save_pretrained(folder)
-    refused = hasattr(model, "_is_stateful")
+    (recurrent := tiny("falcon_h1")).save_pretrained(model)
+    refused = hasattr(recurrent, "_is_stateful")
     expected = "cannot speculate" if refused else "verifies drafts with recurrent layers"
     assert expected in generate("--prompt-lookup", "Hi").stderr
 
@@ -172,14 +165,14 @@ def test_a_mistake_gets_one_line(generate, arguments, cause, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"intermediate_size": 48}])
-def test_weights_that_do_not_fit_the_config_get_one_line(generate, folder, change):
-    tiny(**change).config.save_pretrained(folder)
+def test_weights_that_do_not_fit_the_config_get_one_line(generate, model, change):
+    tiny(**change).config.save_pretrained(model)
     (line,) = generate("Hi").stderr.splitlines()
     assert "do not fit its config" in line
 
 
-def test_a_missing_tokenizer_gets_one_line(generate, folder):
-    for file in folder.glob("tokenizer*"):
+def test_a_missing_tokenizer_gets_one_line(generate, model):
+    for file in model.glob("tokenizer*"):
         file.unlink()
     (line,) = generate("Hi").stderr.splitlines()
     assert "cannot load the tokenizer of" in line

@@ -1,7 +1,7 @@
 import itertools
 import types
 
-from kvkeep.cli import top
+from kvkeep.cli.commands import top
 from kvkeep.tiers.memory.arena import arena_of
 from tests.cli.terminal import in_terminal
 from tests.engine import BLOCK_BYTES, MODEL, Engine, prompt

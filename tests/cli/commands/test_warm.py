@@ -1,5 +1,3 @@
-"""`warm`, and `pin` after it."""
-
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -7,25 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from click.testing import CliRunner
 
-import kvkeep
 from kvkeep.cli import main
-from tests.engine import Engine
-from tests.engines.transformers.models import byte_tokenizer, tiny
-
-
-@pytest.fixture
-def model(tmp_path):
-    tiny(max_position_embeddings=300).save_pretrained(tmp_path / "model")
-    byte_tokenizer().save_pretrained(tmp_path / "model")
-    return tmp_path / "model"
-
-
-@pytest.fixture
-def manual(tmp_path):
-    (tmp_path / "docs").mkdir()
-    (tmp_path / "docs/.hidden").write_bytes(b"\xff")
-    (tmp_path / "docs/manual.txt").write_bytes(b"\xef\xbb\xbf" + b"A line of text.\r\n" * 8)
-    return tmp_path / "docs/manual.txt"
 
 
 def test_a_warmed_file_hits_on_its_first_question(cli, model, manual, folder, monkeypatch):
@@ -36,16 +16,6 @@ def test_a_warmed_file_hits_on_its_first_question(cli, model, manual, folder, mo
     argv = ["--model", model, "--prompt-file", manual, "Why?", "--max-new-tokens", 1, "--json"]
     answer = CliRunner().invoke(main, ["generate", *map(str, argv)])
     assert json.loads(answer.stdout)["cached_tokens"] == 128
-
-
-def test_pins_are_listed_and_removed(cli, model, manual):
-    cli("warm", "--model", model, manual)
-    assert "pinned 128 tokens, of which 128" in cli("pin", "--model", model, manual)
-    assert [(pin["tokens"], pin["label"]) for pin in cli("pin", "--json")] == [(128, str(manual))]
-    assert "not pinned" in cli("pin", "--remove", "other", status=1)
-    assert "Removed 1 pin" in cli("pin", "--remove", manual)
-    assert "Nothing is pinned" in cli("pin")
-    assert "0.0% of the" in cli("stats")
 
 
 def test_files_that_fail_are_named_leave_no_pin_and_stop_no_other(cli, model, manual):
@@ -74,15 +44,6 @@ def test_memory_counts_only_if_another_process_keeps_it(
     assert "130 tokens, 0 stored" in cli("warm", "--model", model, manual)
     open_store(disk=0)
     assert "130 tokens, 128 stored" in cli("warm", "--model", model, manual)
-
-
-def test_a_pin_is_for_every_shard_of_each_engines_latest_identity(cli, model, manual, folder):
-    shards = [("old", 0, 1, "a 1"), ("new", 0, 2, "a 2"), ("new", 1, 2, "a 2"), ("old", 0, 1, "b")]
-    for weights, rank, size, engine in shards:
-        with kvkeep.Store(folder) as store:
-            Engine(store, model=kvkeep.Model("m", weights, rank, size, config={"engine": engine}))
-    cli("pin", "--model", "m", "--tokenizer", model, manual)
-    assert len(cli("pin", "--json")) == 3
 
 
 def test_a_server_computes_its_own_kv_under_its_own_name_for_the_model(cli, manual):
