@@ -22,4 +22,6 @@ jobs:
           cache: pip
           cache-dependency-path: envs/*.txt
       - uses: mamba-org/setup-micromamba@v2
+      # SGLang compiles a small extension, and vLLM's CPU build links to libnuma.
+      - run: sudo apt-get update && sudo apt-get install --yes g++ libssl-dev libnuma1
       - run: .ci/run
