@@ -68,15 +68,15 @@ class _FullTier:
 
     def kill(self, killed: bool) -> None:
         if killed:
-            (self._folder.path / "owners/killed").touch()
+            (self._folder.owners / "killed").touch()
 
     def _fill(self, entries: int) -> None:
         folder, random = self._folder, np.random.default_rng(0)
-        ledger, space = Database(folder.path / "ledger.db"), partial(Quota, folder)
+        ledger, space = Database(folder.records / "ledger.db"), partial(Quota, folder)
         for shard in range(SHARDS):
             folder.draft(shard << 8)
         ids = np.sort(random.integers(2**62, size=entries)).tolist()
-        with closing(Ledger(ledger, folder.path / "owners", space, None)) as index:
+        with closing(Ledger(ledger, folder.owners, space, None)) as index:
             for start in range(0, entries, _FILLED_AT_ONCE):
                 batch = ids[start : start + _FILLED_AT_ONCE]
                 keys = random.bytes(32 * len(batch))

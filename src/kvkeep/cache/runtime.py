@@ -51,7 +51,7 @@ class Runtime:
         memory, disk = settings.memory, settings.disk
         if settings.disable or (visiting and not settings.dir.exists()):
             memory = disk = 0
-        elif visiting and not (folder.path / "owners").exists():
+        elif visiting and not folder.has_been_used():
             disk = 0
         if memory != 0 or disk != 0 or (self.remote and not visiting):
             try:

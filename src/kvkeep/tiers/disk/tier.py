@@ -22,7 +22,7 @@ from kvkeep.tiers.format.compression import Compression
 from kvkeep.tiers.format.seal import Seal, Sealed
 from kvkeep.tiers.indexing.tables import schema
 from kvkeep.tiers.records.database import DamagedDatabaseError
-from kvkeep.tiers.records.folder import SHARDS, Folder
+from kvkeep.tiers.records.folder import LEDGER, SHARDS, Folder
 from kvkeep.tiers.records.healing import HealingDatabase
 from kvkeep.tiers.records.pins import Pins
 from kvkeep.tiers.tier import Tier
@@ -53,7 +53,7 @@ class DiskTier(Tier):
         self._compression = Compression(self.name, compress)
         self._asked, self._later, self._ttl, self._write_limit = budget, later, ttl, write_limit
         self._sweeping = False
-        self._database = HealingDatabase(self.folder, "ledger.db", self._schema, self._join)
+        self._database = HealingDatabase(self.folder, LEDGER, self._new_ledger, self._join)
         self._behind = False
         if self.wanted:
             with faults.tolerated("running without the disk tier"):
@@ -197,7 +197,8 @@ class DiskTier(Tier):
         with self.writing():
             self.folder.recycle(new)
 
-    def _schema(self) -> str:
+    def _new_ledger(self) -> str:
+        self.folder.take_over()
         return schema(self._asked or self.folder.default_budget())
 
     def _join(self) -> None:
@@ -205,7 +206,7 @@ class DiskTier(Tier):
             self._index.rejoin()
         else:
             self.budget = self._asked or self.folder.default_budget()
-            owners = self.folder.path / "owners"
+            owners = self.folder.owners
             # One drive write a day is a usual endurance rating.
             limit = self.folder.drive_bytes() if self._write_limit is None else self._write_limit
             space = partial(Quota, self.folder)

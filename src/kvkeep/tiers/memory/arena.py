@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from kvkeep.tiers.records.folder import Folder
 from kvkeep.tiers.records.locks import DEADLINE, FileLock, any_alive
 
 ROOT = Path("/dev/shm") if os.path.isdir("/dev/shm") else Path(tempfile.gettempdir())
@@ -18,9 +19,9 @@ _PREFIX = f"kvkeep-{os.getuid()}-"
 
 
 def arena_of(store: Path) -> Path:
-    """The folder in shared memory for the store in the folder `store`."""
+    """The folder in shared memory for the store in the folder `store`, at this version."""
     found = store.stat()
-    name = b"%s:%d:%d" % (os.fsencode(store), found.st_dev, found.st_ino)
+    name = b"%s:%d:%d" % (os.fsencode(Folder(store).records), found.st_dev, found.st_ino)
     return ROOT / f"{_PREFIX}{hashlib.sha256(name).hexdigest()[:16]}"
 
 
