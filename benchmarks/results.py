@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.report import Cell, number
 from kvkeep import machine
-from kvkeep.settings import format_size
+from kvkeep.units import format_size
 
 FOLDER = Path(__file__).parent / "results"
 _NOISE = 0.85

@@ -71,10 +71,6 @@ def refuse_slips(names: Iterable[str]) -> None:
             _check_name(name, name)
 
 
-def format_size(size: int) -> str:
-    return str(humanfriendly.format_size(size, binary=True))
-
-
 def _from_file() -> dict[str, tuple[str, object]]:
     """Each setting, with the words for its source."""
     named = os.environ.get("KVKEEP_CONFIG", "").strip()

@@ -1,4 +1,4 @@
-"""Sizes and times, as people type them."""
+"""Sizes and times, as people type and read them."""
 
 import re
 
@@ -21,6 +21,10 @@ def parse_size(value: object) -> int:
     if not (typed and float(typed[1]) == 0) and size not in _SIZES:
         raise ValueError(f"{value!r} is not a usable size: write one like '20GiB'")
     return size
+
+
+def format_size(size: int) -> str:
+    return str(humanfriendly.format_size(size, binary=True))
 
 
 def parse_seconds(value: object, most: str = LONGEST_TIME) -> float:

@@ -7,8 +7,8 @@ from kvkeep.cache.namespaces import Namespaces
 from kvkeep.cache.runtime import Runtime
 from kvkeep.identity.chain import Chain
 from kvkeep.layout.groups import longest_hit
-from kvkeep.settings import format_size
 from kvkeep.tiers.records.pins import MOST_PINNED, Pin, Sizes
+from kvkeep.units import format_size
 
 _ID_BYTES = 6
 

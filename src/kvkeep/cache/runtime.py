@@ -16,7 +16,7 @@ from kvkeep.cache.background.uploads import Uploads
 from kvkeep.cache.background.write_behind import WriteBehind
 from kvkeep.faults import Faults
 from kvkeep.metrics.recorder import Recorder
-from kvkeep.settings import Settings, format_size
+from kvkeep.settings import Settings
 from kvkeep.tiers.disk.tier import DiskTier
 from kvkeep.tiers.entry import Selection, Slot
 from kvkeep.tiers.format.seal import seal_for
@@ -30,6 +30,7 @@ from kvkeep.tiers.records.pins import Pins
 from kvkeep.tiers.remote.tier import RemoteTier
 from kvkeep.tiers.use import Use
 from kvkeep.transfer.mover import Mover
+from kvkeep.units import format_size
 from kvkeep.workers import Workers
 
 _MOST_COPIERS = 8  # more would add no memory bandwidth

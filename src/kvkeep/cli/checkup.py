@@ -19,12 +19,13 @@ from kvkeep.cli import speeds
 from kvkeep.faults import Faults
 from kvkeep.inspection import snapshot_of
 from kvkeep.metrics.recorder import Recorder
-from kvkeep.settings import Settings, format_size
+from kvkeep.settings import Settings
 from kvkeep.tiers.memory import arena
 from kvkeep.tiers.memory import tier as memory
 from kvkeep.tiers.memory.region import CHUNK, Region
 from kvkeep.tiers.records.folder import Folder
 from kvkeep.tiers.remote.link import Link
+from kvkeep.units import format_size
 
 ENGINES = {"transformers": ">=5.19,<5.28", "vllm": ">=0.32,<0.37", "sglang": ">=0.5.23,<0.6"}
 

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from kvkeep.cli.display import count, indented, line, nothing_stored, span, table
 from kvkeep.metrics.series import REMOTE, Counter
 from kvkeep.metrics.snapshot import Snapshot
-from kvkeep.settings import format_size
+from kvkeep.units import format_size
 
 Figures = dict[str, Any]
 

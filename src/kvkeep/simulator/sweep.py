@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import humanfriendly
 
 from kvkeep.policy.wear import DAY
-from kvkeep.settings import format_size
 from kvkeep.simulator.replay import Trace, hit_rates
+from kvkeep.units import format_size
 
 POLICIES = {"default": "kvkeep", "lru": "LRU", "optimum": "Optimum"}
 """With their names for people."""

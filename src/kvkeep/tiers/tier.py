@@ -11,11 +11,11 @@ from kvkeep.arrays import Keys, Mask
 from kvkeep.faults import Faults
 from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
-from kvkeep.settings import format_size
 from kvkeep.tiers.entry import Entry, Hit, Selection, Slot
 from kvkeep.tiers.indexing.index import Index
 from kvkeep.tiers.records.pins import Pins
 from kvkeep.tiers.use import Use
+from kvkeep.units import format_size
 
 
 class Tier:

@@ -8,7 +8,7 @@ import click
 
 from kvkeep.cli.common import dir_option, inspecting, json_option, print_json
 from kvkeep.cli.display import count, line, nothing_stored, show
-from kvkeep.settings import format_size
+from kvkeep.units import format_size
 
 if TYPE_CHECKING:
     from kvkeep.inspection import Inspection

@@ -14,8 +14,7 @@ from kvkeep.cli.common import (
     require_model,
 )
 from kvkeep.cli.display import line, nothing_stored, show
-from kvkeep.settings import format_size
-from kvkeep.units import parse_seconds
+from kvkeep.units import format_size, parse_seconds
 
 
 def _age(_: object, __: object, text: str | None) -> float | None:

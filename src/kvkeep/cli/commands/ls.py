@@ -9,7 +9,7 @@ import click
 from kvkeep.cli.common import dir_option, inspecting, json_option, print_json
 from kvkeep.cli.display import identity_label, nothing_stored, show, table
 from kvkeep.metrics.snapshot import Snapshot
-from kvkeep.settings import format_size
+from kvkeep.units import format_size
 
 
 @click.command()

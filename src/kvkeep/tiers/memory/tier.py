@@ -12,7 +12,6 @@ from pathlib import Path
 from kvkeep import machine
 from kvkeep.arrays import Bytes, PinMemory
 from kvkeep.faults import Faults
-from kvkeep.settings import format_size
 from kvkeep.tiers.entry import PAGE, Slot
 from kvkeep.tiers.indexing.index import Index
 from kvkeep.tiers.indexing.space import Holes
@@ -23,6 +22,7 @@ from kvkeep.tiers.records.database import Database, create_database
 from kvkeep.tiers.records.folder import Folder
 from kvkeep.tiers.records.pins import Pins
 from kvkeep.tiers.tier import Tier
+from kvkeep.units import format_size
 
 log = logging.getLogger("kvkeep")
 
