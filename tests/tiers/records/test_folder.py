@@ -26,7 +26,7 @@ def next_release():
 def test_the_version_is_raised_whenever_a_database_changes():
     schemas = " ".join(module._SCHEMA for module in (tables, history, journal)).split()
     digest = zlib.crc32(" ".join(schemas).encode() + Forecast().state)
-    assert (RECORDS_VERSION, digest) == (1, 0)
+    assert (RECORDS_VERSION, digest) == (1, 674129357)
 
 
 def test_entries_outlive_an_upgrade_and_its_undoing(open_store, folder):

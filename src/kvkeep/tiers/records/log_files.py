@@ -24,7 +24,7 @@ def inodes(database: Path) -> dict[str, int]:
 def refuse_a_second_log(database: Path, timeout: float) -> None:
     """Raises OSError if a connection made now would not share the log of those that are open."""
     deadline = time.monotonic() + timeout
-    # For a moment this is no fault: the first connection makes the files, and the last removes them.
+    # It is so for a moment while the first connection makes the files, or the last removes them.
     while len(inodes(database)) < len(_ENDS) and _is_open(database):
         if time.monotonic() >= deadline:
             raise OSError(f"the log of {database} was deleted")
