@@ -82,7 +82,7 @@ def warm(
 
     results: list[_Result] = []
     with nullcontext() if server else _open(folder) as store:
-        warmer = store and _warmer(model, store)
+        warmer = _warmer(model, store) if store else None
         for file, text in tqdm(texts.items(), "Warming", unit="file", leave=False, disable=None):
             try:
                 with unpinning_on_error(folder, file) if pin else nullcontext():
