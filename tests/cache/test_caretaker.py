@@ -2,16 +2,16 @@ import gc
 import os
 import shutil
 import threading
+from contextlib import ExitStack
 
 import pytest
 
 import kvkeep
 from benchmarks.servers import wait_for
 from kvkeep.tiers.memory import arena
-from kvkeep.tiers.records import database
 from kvkeep.tiers.records.folder import Folder
 from kvkeep.tiers.records.locks import FileLock
-from tests.engine import Engine, entry_files, prompt
+from tests.engine import Engine, entry_files, prompt, run
 
 PROMPT = prompt(1, 8)
 
@@ -63,18 +63,6 @@ def test_a_memory_tier_that_loses_a_file_starts_afresh(folder, open_store, monke
     assert Engine(open_store(disk=0)).load(prompt(2, 8)) == 8
 
 
-@pytest.mark.parametrize("names", ["index.db-wal", "index.db-shm", "index.db-*"])
-def test_a_memory_tier_without_its_log_gives_no_wrong_hit(folder, open_store, monkeypatch, names):
-    monkeypatch.setattr("kvkeep.cache.caretaker._PERIOD", 60)
-    first = Engine(open_store(disk=0))
-    assert first.save(PROMPT) == first.load(PROMPT) == 8
-    for path in list(arena.arena_of(folder).glob(f"*/{names}")):
-        path.unlink()
-    monkeypatch.setattr(database, "DEADLINE", 0)
-    assert Engine(open_store(disk=0)).save(prompt(2, 8)) == 0
-    assert first.load(PROMPT) == 8  # which checks the bytes
-
-
 def test_a_memory_tier_without_its_index_is_never_joined(folder, open_store, monkeypatch):
     monkeypatch.setattr("kvkeep.cache.caretaker._PERIOD", 60)
     first = Engine(open_store(disk=0))
@@ -82,3 +70,24 @@ def test_a_memory_tier_without_its_index_is_never_joined(folder, open_store, mon
     next(arena.arena_of(folder).glob("*/index.db")).unlink()
     assert Engine(open_store(disk=0)).save(prompt(2, 8)) == 8
     assert first.load(PROMPT) == 8  # which checks the bytes
+
+
+def test_a_memory_tier_without_its_log_is_never_joined(folder, monkeypatch):
+    """By another process, since SQLite shares a deleted -shm file within one."""
+    monkeypatch.setattr("kvkeep.cache.caretaker._PERIOD", 60)
+    ends = {folder / "wal": "wal", folder / "shm": "shm", folder / "both": "*"}
+    with ExitStack() as stack:
+        engines = [Engine(stack.enter_context(kvkeep.Store(f, "16MiB", 0))) for f in ends]
+        for engine, (store, end) in zip(engines, ends.items(), strict=True):
+            assert engine.save(PROMPT) == engine.load(PROMPT) == 8
+            for path in list(arena.arena_of(store).glob(f"*/index.db-{end}")):
+                path.unlink()
+        code = """
+            from kvkeep.tiers.records import database
+            database.DEADLINE = database._READ_DEADLINE = 0
+            for store in sys.argv[1:]:
+                print(Engine(kvkeep.Store(store, "16MiB", 0)).save(prompt(2, 8)))
+        """
+        saved = run(code, *ends).split()
+        assert [engine.load(PROMPT) for engine in engines] == [8] * 3  # which checks the bytes
+        assert saved == ["0"] * 3
