@@ -49,27 +49,6 @@ def test_a_thorough_digest_finds_a_silent_write():
     assert live.digest(tensors) != before
 
 
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda t: t[-1:].add_(1e-6),
-        lambda t: t[1::2].neg_(),  # which plain 64-bit sums would not see
-        lambda t: t[:2].copy_(t[:2].flip(0)),
-        lambda t: t[:-3].copy_(t[:-3].roll(live_weights._ROW_WORDS)),
-    ],
-)
-def test_what_a_device_sends_the_host_shows_any_write(write, monkeypatch):
-    monkeypatch.setattr(live_weights, "_PIECE_WORDS", 2 * live_weights._ROW_WORDS)
-    tensor = torch.rand(3 * live_weights._ROW_WORDS + 3, generator=torch.Generator().manual_seed(0))
-    data = tensor.view(torch.uint8)
-    before = live_weights._condensed(data)
-    unaligned = torch.cat([data[:1], data])[1:]
-    assert len(before) == 4
-    assert before.equal(live_weights._condensed(unaligned))
-    write(tensor)
-    assert not before.equal(live_weights._condensed(data))
-
-
 def test_only_changed_tensors_are_read_again(monkeypatch):
     live, tensors = LiveWeights(), weights()
     live.digest(tensors)

@@ -1,19 +1,19 @@
 """The digest of tensors that may change at any time, as those of a model that is being trained."""
 
-import functools
-import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 import xxhash
 
 from kvkeep.identity.digest import digest
+from kvkeep.identity.row_sums import row_sums
+
+K = TypeVar("K")
 
 _THREADS_FROM_BYTES = 32 << 20
 _MOST_THREADS = 8  # more gain nothing on a memory bus
-_ROW_WORDS = 1 << 16
-_PIECE_WORDS = 1 << 23  # bounds the 64-bit products that a device holds at a time
 
 
 class LiveWeights:
@@ -30,7 +30,7 @@ class LiveWeights:
         if thorough or marks != self._marks:
             known = {} if thorough else self._hashes
             changed = {mark: tensors[name] for name, mark in marks.items() if mark not in known}
-            known = known | dict(zip(changed, _hash_all(changed.values()), strict=True))
+            known = known | _hash_all(changed)
             self._hashes = {mark: known[mark] for mark in marks.values()}
             self._digest = _combined({name: known[mark] for name, mark in marks.items()})
             self._marks = marks
@@ -42,7 +42,7 @@ def tensors_digest(tensors: Mapping[str, torch.Tensor]) -> str:
 
     It reads every byte, as one step of decoding does.
     """
-    return _combined(dict(zip(tensors, _hash_all(tensors.values()), strict=True)))
+    return _combined(_hash_all(tensors))
 
 
 def _combined(hashes: Mapping[str, bytes]) -> str:
@@ -54,43 +54,32 @@ def _mark(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), version, tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _hash_all(tensors: Collection[torch.Tensor]) -> list[bytes]:
-    # A device's tensors stay in the caller's thread, whose stream has their latest writes.
-    small = sum(tensor.nbytes for tensor in tensors) < _THREADS_FROM_BYTES
-    if small or not all(tensor.is_cpu for tensor in tensors):
+def _hash_all(tensors: Mapping[K, torch.Tensor]) -> dict[K, bytes]:
+    by_device: dict[torch.device, dict[K, torch.Tensor]] = {}
+    for name, tensor in tensors.items():
+        by_device.setdefault(tensor.device, {})[name] = tensor
+    hashes: dict[K, bytes] = {}
+    for device, own in by_device.items():
+        hashes.update(zip(own, _hash_on(device, list(own.values())), strict=True))
+    return {name: hashes[name] for name in tensors}
+
+
+def _hash_on(device: torch.device, tensors: list[torch.Tensor]) -> list[bytes]:
+    if device.type != "cpu":  # in the caller's thread, whose stream has the latest writes
+        return list(map(_hash, tensors, row_sums(map(_bytes, tensors), device)))
+    if sum(tensor.nbytes for tensor in tensors) < _THREADS_FROM_BYTES:
         return list(map(_hash, tensors))
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
         return list(pool.map(_hash, tensors))
 
 
-def _hash(tensor: torch.Tensor) -> bytes:
-    data = _bytes(tensor.detach().reshape(-1))
+def _hash(tensor: torch.Tensor, sums: torch.Tensor | None = None) -> bytes:
     running = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    running.update((data if data.is_cpu else _condensed(data).cpu()).numpy().data)
+    running.update((_bytes(tensor) if sums is None else sums).numpy().data)
     return running.digest()
 
 
-def _condensed(data: torch.Tensor) -> torch.Tensor:
-    """A sum for each row of 32-bit words, so that a device sends the host next to nothing.
-
-    Each word is first multiplied by a random odd 64-bit factor. So a change to one word always
-    shows, and any other change to a row hides with a chance of 2**-32 at most.
-    """
-    factors, sums = _factors(data.device), [data.new_zeros(0, dtype=torch.int64)]
-    for piece in torch.split(data, 4 * _PIECE_WORDS) if len(data) else ():
-        padding = -len(piece) % (4 * _ROW_WORDS)
-        fits = not padding and piece.storage_offset() % 4 == 0
-        words = (piece if fits else torch.cat([piece, piece.new_zeros(padding)])).view(torch.int32)
-        sums.append((words.view(-1, _ROW_WORDS) * factors).sum(dim=1))
-    return torch.cat(sums)
-
-
-@functools.cache
-def _factors(device: torch.device) -> torch.Tensor:
-    noise = bytearray(hashlib.shake_128(b"kvkeep").digest(8 * _ROW_WORDS))
-    return (torch.frombuffer(noise, dtype=torch.int64) | 1).to(device)
-
-
-def _bytes(flat: torch.Tensor) -> torch.Tensor:
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().reshape(-1)
     dense = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8)
