@@ -1,5 +1,6 @@
 """Names for the NumPy arrays that pass between layers."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -18,6 +19,9 @@ KEY_BYTES = 16
 FAMILY_BYTES = 4
 """The namespaces of one model's shards and groups start alike for this long."""
 
+# Masks are searched as bytes, which takes a tenth of the time of the few NumPy calls that would do.
+_TRUE = re.compile(b"\1+")
+
 
 def as_keys(raw: bytes) -> Keys:
     return np.frombuffer(raw, "<i8").reshape(-1, 2)
@@ -30,10 +34,9 @@ def first_half(key: bytes) -> int:
 
 def stretches(mask: Mask) -> list[range]:
     """The maximal ranges in which `mask` is true."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
-    return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+    return [range(*found.span()) for found in _TRUE.finditer(mask.tobytes())]
 
 
 def leading(mask: Mask) -> int:
     """How many elements are true before the first false one."""
-    return len(mask) if mask.all() else int(mask.argmin())
+    return len(mask.tobytes().partition(b"\0")[0])

@@ -76,7 +76,7 @@ class Load:
             finally:
                 wait([copy for _, copy in copies])
             self._confirm(copies)
-            if all(self._valid[part.lane][part.span].all() for parts in plan for part in parts):
+            if self._longest_hit(self._valid) >= self._length:
                 break
         self._zero_the_rest()
         if self._length:
@@ -87,11 +87,13 @@ class Load:
         """Sets the longest length that still looks possible, and returns what it lacks, by tier."""
         runtime, reachable = self._runtime, {lane: v.copy() for lane, v in self._valid.items()}
         found = [self._find(tier, reachable) for tier in (runtime.memory, runtime.disk)]
-        short = self._longest_hit(reachable) < self._longest_hit(self._wanted)
-        if runtime.remote and short and runtime.remote.name not in self._bypassed:
-            found.append(self._search(runtime.remote, reachable))
         self._length = self._longest_hit(reachable)
-        needed = {lane: lane.group.needed(self._length) for lane in self._lanes}
+        remote = runtime.remote
+        at_stake = remote and self._longest_hit(self._wanted) - self._length
+        if remote and at_stake and remote.name not in self._bypassed:
+            found.append(self._search(remote, reachable, at_stake))
+            self._length = self._longest_hit(reachable)
+        needed = self._needed()
         return [
             list(filter(None, (part.within(needed[part.lane]) for part in parts)))
             for parts in found
@@ -104,16 +106,15 @@ class Load:
 
     def _find(self, tier: Tier, reachable: dict[Lane, Mask]) -> list[Part]:
         parts = []
-        for lane, known in reachable.items():
+        for lane, known in reachable.items() if tier else ():
             for part in parts_in(tier, lane, self._sought(tier.name, lane, known)):
                 parts.append(part)
                 known[part.span] = True
         return parts
 
-    def _search(self, remote: RemoteTier, reachable: dict[Lane, Mask]) -> list[Part]:
+    def _search(self, remote: RemoteTier, reachable: dict[Lane, Mask], at_stake: int) -> list[Part]:
         searches = {ln: ln.search(self._sought(remote.name, ln, k)) for ln, k in reachable.items()}
         if self._awaited:
-            at_stake = self._longest_hit(self._wanted) - self._longest_hit(reachable)
             self._runtime.pacer.search(remote, list(searches.values()), at_stake, recall=True)
         else:
             remote.find(list(searches.values()), recall=True)
@@ -133,6 +134,9 @@ class Load:
                 sizes = [len(part) * lane.group.block_bytes for part in own]
                 for batch in batched(own, sizes, lane.batch_bytes(sum(sizes), copiers.count)):
                     copies.append((batch, copiers.submit(self._copy, batch, urgent=True)))
+        for part in parts:
+            self._written[part.lane][part.span] = True
+            self._tries[self._runtime.memory.name, part.lane][part.span] -= 1
         return copies
 
     def _copy(self, parts: list[Part]) -> bool:
@@ -146,14 +150,12 @@ class Load:
     def _confirm(self, copies: _Copies) -> None:
         ids = [part.slot.id for parts, _ in copies for part in parts]
         surviving = self._runtime.memory.surviving(ids)
+        served = self._served.setdefault(self._runtime.memory.name, [])
         for parts, copy in copies:
-            copied = copy.result()
-            for part in parts:
-                self._written[part.lane][part.span] = True
-                self._valid[part.lane][part.span] = copied and part.slot.id in surviving
-                self._tries[self._runtime.memory.name, part.lane][part.span] -= 1
-                if self._valid[part.lane][part.start]:
-                    self._served.setdefault(self._runtime.memory.name, []).append(part)
+            for part in parts if copy.result() else ():
+                if part.slot.id in surviving:
+                    self._valid[part.lane][part.span] = True
+                    served.append(part)
 
     def _read(self, source: Source, parts: list[Part]) -> None:
         if not parts:
@@ -190,8 +192,9 @@ class Load:
 
     def _record(self, seconds: float) -> None:
         metrics, model, sizes = self._runtime.metrics, self._lanes[0].namespace, {}
+        needed = self._needed()
         for tier, parts in self._served.items():
-            used = (part.within(part.lane.group.needed(self._length)) for part in parts)
+            used = (part.within(needed[part.lane]) for part in parts)
             if size := sum(len(part) * part.lane.group.block_bytes for part in used):
                 sizes[tier] = size
         for tier, size in sizes.items():
@@ -202,6 +205,9 @@ class Load:
         if sizes:
             slowest = [tier for tier in sizes if tier != self._runtime.memory.name] or list(sizes)
             metrics.time(seconds, model, "load", slowest[-1])
+
+    def _needed(self) -> dict[Lane, range]:
+        return {lane: lane.group.needed(self._length) for lane in self._lanes}
 
     def _longest_hit(self, present: dict[Lane, Mask]) -> int:
         return longest_hit([lane.group for lane in present], list(present.values()), self._start)

@@ -27,6 +27,8 @@ class Part:
         return slice(self.start, self.stop)
 
     def within(self, blocks: range) -> "Part":
+        if blocks.start <= self.start and self.stop <= blocks.stop:
+            return self
         start, stop = max(self.start, blocks.start), min(self.stop, blocks.stop)
         return Part(self.lane, self.slot, self.row + start - self.start, start, stop)
 

@@ -4,13 +4,14 @@ A layout is plain data: it can be sent to a process that has no tensors.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
 
-from kvkeep.arrays import Ints, Mask
+from kvkeep.arrays import Ints, Mask, leading
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Group:
     def needed(self, tokens: int) -> range:
         """The blocks that a hit of `tokens` tokens needs."""
         stop = tokens // self.block_tokens
+        if self.kind.reach is None:
+            return range(stop)
         return range(int(self._first_needed(np.array(stop))), stop)
 
     def serves(self, present: Mask) -> Mask:
@@ -103,13 +106,19 @@ def longest_hit(layout: Layout, present: Sequence[Mask], start: int = 0) -> int:
     step = hit_step(layout)
     if start < 0 or start % step:
         raise ValueError(f"start={start} is not on a block boundary: use a multiple of {step}")
-    served = []
+    most, partial = sys.maxsize, []
     for group, mask in zip(layout, present, strict=True):
-        owned = np.arange(len(mask)) < start // group.block_tokens
-        served.append(group.serves(mask | owned)[:: step // group.block_tokens])
-    common = min(map(len, served))
-    lengths = np.flatnonzero(np.logical_and.reduce([mask[:common] for mask in served]))
-    return max(int(lengths[-1]) * step, start)
+        owned = min(start // group.block_tokens, len(mask))
+        if group.kind.reach is None:  # nearly every model, so it is spared the general rule
+            most = min(most, (owned + leading(mask[owned:])) * group.block_tokens)
+        else:
+            most = min(most, len(mask) * group.block_tokens)
+            served = group.serves(mask | (np.arange(len(mask)) < owned))
+            partial.append(served[:: step // group.block_tokens])
+    steps = most // step
+    if partial:
+        steps = int(np.flatnonzero(np.logical_and.reduce([s[: steps + 1] for s in partial]))[-1])
+    return max(steps * step, start)
 
 
 def _positive(what: str, tokens: object) -> int:

@@ -15,7 +15,8 @@ class CpuMover(Mover):
     def __init__(self, pages: Pages) -> None:
         super().__init__(pages)
         self._kernel = copy_kernel()
-        self._runs = pages.runs()
+        runs = pages.runs()
+        self._runs = np.column_stack([runs, np.roll(runs[:, :2], -1, axis=0)])
 
     def gather(self, pieces: Sequence[Piece], after: object) -> None:
         self._copy(pieces, to_engine=False)
