@@ -3,6 +3,8 @@
 `make gpu-check` measures this. The cases are those of the memory tier, with the KV on the GPU. The
 limit is one plain copy to or from pinned memory, and the goal is 90% of it. With small blocks, the
 goal is also twice the speed of a loop that makes one such copy for each block of each layer.
+Saves and loads are whole calls, from the list of tokens on. "Copies alone" leaves out their keys,
+the index and the policy.
 
 From disk, the limit is the slower of the device and the link, which only a pipeline can come near.
 The decode loop replays a CUDA graph of small matrix products over 2 GiB of weights, and reads a
@@ -19,11 +21,20 @@ from benchmarks import cases
 from benchmarks.bound import KEEPS_THE_NEWEST, Bound
 from benchmarks.cases import HEADLINE, Case
 from benchmarks.contest import medians
-from benchmarks.gpu_rivals import DecodeLoop, Link, block_loop, device, meanwhile, peak_memory
-from benchmarks.limits import Device
+from benchmarks.gpu_rivals import (
+    DecodeLoop,
+    Link,
+    block_loop,
+    copies_alone,
+    device,
+    meanwhile,
+    peak_memory,
+)
+from benchmarks.limits import THREADS, Device
 from benchmarks.report import Cell, progress
 from benchmarks.workload import Workload, drop_page_cache, new_tokens
 from kvkeep import Store
+from kvkeep.workers import Workers
 
 _ROUNDS, _SHARE = 7, 0.9
 _CASES = (
@@ -35,7 +46,7 @@ _CASES = (
     cases.MANY_REQUESTS,
 )
 _SMALL_BLOCKS = (cases.SHAPES[1], cases.BLOCKS[0])
-_OWN, _LINK, _LOOP = "kvkeep", "pinned copy", "copy loop"
+_OWN, _COPIES, _LINK, _LOOP = "kvkeep", "its copies", "pinned copy", "copy loop"
 _STAGING_MIB = 80
 
 
@@ -60,15 +71,19 @@ def _full_tier(case: Case, workloads: int = 1) -> Iterator[list[tuple[Workload, 
 def _one_way(case: Case) -> Iterator[Cell]:
     progress(f"GPU: {case.name}")
     with _full_tier(case) as [(work, bound)]:
-        link = Link(work)
+        link, threads = Link(work), Workers("copy", THREADS)
         turns = {_OWN: bound.round_trip, _LINK: link.round_trip}
+        turns[_COPIES] = partial(copies_alone, work, link.host, threads)
         if case in _SMALL_BLOCKS:
             turns[_LOOP] = partial(block_loop, work, link.host)
         results = medians(turns, _ROUNDS)
-    for measure, figures in results.items():
-        own, limit = figures.pop(_OWN), figures.pop(_LINK)
-        met = own >= max(_SHARE * limit, 2 * figures.get(_LOOP, 0))
-        yield Cell(case.name, "GB/s", own, figures, {_LINK: limit}, "", met, column=measure.title())
+        threads.stop()
+    for name, suffix in ((_OWN, ""), (_COPIES, ", copies alone")):
+        for measure, figures in results.items():
+            own, loop = figures[name], {_LOOP: figures[_LOOP]} if _LOOP in figures else {}
+            met = own >= max(_SHARE * figures[_LINK], 2 * figures.get(_LOOP, 0))
+            limit, column = {_LINK: figures[_LINK]}, measure.title() + suffix
+            yield Cell(case.name, "GB/s", own, loop, limit, met=met, column=column)
 
 
 def _both_ways() -> Cell:

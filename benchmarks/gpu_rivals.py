@@ -6,11 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 
 from benchmarks.profiles import Figure, profiled
 from benchmarks.report import sized
 from benchmarks.workload import Workload
+from kvkeep.layout.pages import Pages
+from kvkeep.transfer.choice import mover_for
+from kvkeep.transfer.mover import Piece
+from kvkeep.workers import Workers
 
 _MOST_COPIES = sized(8192, 64)  # of the loop, whose speed does not depend on their number
 _WEIGHTS, _STEPS = sized((32, 4096, 8192), (2, 64, 128)), sized(500, 5)
@@ -71,6 +76,29 @@ def block_loop(work: Workload, host: torch.Tensor) -> dict[str, float]:
 
     rate = partial(work.rate, size=len(blocks) * blocks[0].nbytes)
     return {"save": rate(partial(copy, rows, blocks)), "load": rate(partial(copy, blocks, rows))}
+
+
+def copies_alone(work: Workload, host: torch.Tensor, threads: Workers) -> dict[str, float]:
+    """kvkeep's own copies of every block, without keys, an index or a policy around them."""
+    mover = mover_for(Pages(work.layers))
+    rows = host.numpy().reshape(len(work.source), -1)
+    step = max(mover.batch_bytes[1] // mover.pages.block_bytes, 1)
+
+    def each_batch(move: Callable[..., None], table: np.ndarray) -> None:
+        spans, fence = (slice(at, at + step) for at in range(0, len(rows), step)), mover.fence()
+        for copy in [threads.submit(move, [Piece(table[s], rows[s])], fence) for s in spans]:
+            copy.result()
+
+    work.renew()
+    figures = {
+        measure: work.rate(partial(each_batch, move, np.array(table)))
+        for measure, move, table in (
+            ("save", mover.gather, work.source),
+            ("load", mover.scatter, work.target),
+        )
+    }
+    work.verify()
+    return figures
 
 
 class DecodeLoop:

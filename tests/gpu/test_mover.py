@@ -92,7 +92,7 @@ def test_a_scatter_waits_for_the_work_before_its_fence(engine):
 def test_a_copy_does_not_wait_for_the_work_after_its_fence(engine):
     mover, memory = engine
     expected = rows_of(memory, [5])
-    for _ in range(cuda._CHANNELS):  # a stream's first allocation may wait for the device
+    for _ in range(cuda._STREAMS):  # a stream's first allocation may wait for the device
         gather(mover, [0])
     fence = mover.fence()
     torch.cuda._sleep(3 * A_SECOND)
@@ -134,7 +134,7 @@ def test_a_failed_registration_leaves_no_error_behind(engine, caplog):
             unpin()
 
 
-def test_more_threads_than_channels(engine):
+def test_more_threads_than_streams(engine):
     mover, memory = engine
     fence = mover.fence()
 

@@ -103,16 +103,16 @@ def test_a_refused_registration_warns_once_and_copies_go_on(gpu, caplog):
     assert caplog.text.count("cannot be pinned") == 1
 
 
-def test_more_threads_than_channels_share_them(gpu):
+def test_more_threads_than_streams_share_them(gpu):
     layers, memory = paged(2, 28, 64)
     movers = [CudaMover(Pages(layers)) for _ in range(2)]
     with ThreadPoolExecutor(14) as pool:
         rows = list(pool.map(lambda block: gather(movers[block % 2], [block]), range(28)))
     np.testing.assert_array_equal(np.vstack(rows), rows_of(memory, range(28)))
-    assert len({stream for what, stream, _ in gpu.calls if what == "launch"}) <= cuda._CHANNELS
+    assert len({stream for what, stream, _ in gpu.calls if what == "launch"}) == cuda._STREAMS
 
 
-def test_a_failed_call_waits_for_its_stream_and_returns_its_channel(gpu, monkeypatch):
+def test_a_failed_call_waits_for_its_stream_and_ends_its_turn(gpu, monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("launch failed")
 
@@ -123,8 +123,8 @@ def test_a_failed_call_waits_for_its_stream_and_returns_its_channel(gpu, monkeyp
         with pytest.raises(RuntimeError, match="launch failed"):
             mover.scatter([Piece(np.array([0]), noise(1, 256))], mover.fence())
     assert steps(gpu) == ["wait", "copy", "wait"]
-    assert mover._channels._idle.qsize() == cuda._CHANNELS
-    np.testing.assert_array_equal(gather(mover, [0]), rows_of(memory, [0]))
+    mover.scatter([Piece(np.array([0]), rows := noise(1, 256))], mover.fence())
+    np.testing.assert_array_equal(rows_of(memory, [0]), rows)
 
 
 def test_buffers_made_in_inference_mode_serve_other_threads(gpu):

@@ -102,7 +102,8 @@ class Lane:
 
     def batch_bytes(self, total: int, threads: int) -> int:
         """Large enough for the mover, and small enough to keep the threads busy."""
-        return min(self.mover.batch_bytes, total // threads) if self.mover else total
+        least, most = self.mover.batch_bytes if self.mover else (total, total)
+        return min(max(total // threads, least), most)
 
 
 def block_table(blocks: Any) -> Ints:

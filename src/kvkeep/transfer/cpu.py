@@ -10,7 +10,7 @@ from kvkeep.transfer.mover import Mover, Piece
 
 
 class CpuMover(Mover):
-    batch_bytes = 32 << 20
+    batch_bytes = (1 << 20, 32 << 20)
 
     def __init__(self, pages: Pages) -> None:
         super().__init__(pages)

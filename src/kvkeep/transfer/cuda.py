@@ -1,16 +1,14 @@
 """The CUDA path: a kernel between blocks and a buffer on the device, and large copies to the host.
 
-Every call has a side stream and a buffer to itself, and waits only for events. The link stays busy
-because several threads call at once.
+A call queues all its work on a side stream, and then waits for one event. Calls in one direction
+take turns on two streams, so that the link is busy with one's copy while the other's kernel runs.
 """
 
 import functools
 import itertools
-import queue
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from types import SimpleNamespace
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -20,17 +18,18 @@ from kvkeep.transfer import cuda_driver, pinning
 from kvkeep.transfer.kernels import BlockMap
 from kvkeep.transfer.mover import Mover, Piece
 
-_CHANNELS = 4  # a device: in each direction, one copy under way and one ready behind it
+_STREAMS = 2  # for each device and direction
 _BUFFER_BYTES = 16 << 20
 
 
 class CudaMover(Mover):
-    batch_bytes = 64 << 20  # a millisecond of the link, to outweigh the Python around a call
+    # The link moves 16 MiB in the time that the Python around a call takes.
+    batch_bytes = (32 << 20, 64 << 20)
 
     def __init__(self, pages: Pages) -> None:
         super().__init__(pages)
         self._device = pages.parts[0].device
-        self._channels = _channels_of(self._device)
+        self._out, self._in = _channels_of(self._device)
         self.pin = functools.partial(pinning.pin, self._device.index)
 
     def fence(self) -> torch.cuda.Event:
@@ -55,72 +54,57 @@ class CudaMover(Mover):
         assert isinstance(after, torch.cuda.Event)
         if not (spans := _host_spans(pieces)):
             return
+        table = torch.from_numpy(np.concatenate([piece.blocks for piece in pieces], dtype=np.int64))
         with cuda_driver.beside_capture(), torch.cuda.device(self._device):
-            # Waiting here, not in the stream, leaves the channels to copies that are ready.
+            # Waiting here, not in the stream, leaves the channel to copies that are ready.
             after.synchronize()
-            with self._channels.take() as buffer:
-                table = np.concatenate([piece.blocks for piece in pieces], dtype=np.int64)
-                blocks = torch.from_numpy(table).to(self._device, non_blocking=True)
-                for number, window in enumerate(_windows(spans, len(buffer))):
-                    self._copy_window(blocks, number * len(buffer), window, buffer, gather=gather)
-
-    def _copy_window(
-        self,
-        blocks: torch.Tensor,
-        first: int,
-        spans: list[range],
-        buffer: torch.Tensor,
-        *,
-        gather: bool,
-    ) -> None:
-        sizes = [len(span) for span in spans]
-        flat = buffer[: sum(sizes)]
-        pairs = zip(map(_host_tensor, spans), torch.split(flat, sizes), strict=True)
-        if gather:
-            self._map.move(blocks, first, flat, gather=True)
-            for host, staged in pairs:
-                host.copy_(staged, non_blocking=True)
-        else:
-            for host, staged in pairs:
-                staged.copy_(host, non_blocking=True)
-            self._map.move(blocks, first, flat, gather=False)
+            with (self._out if gather else self._in).turn() as (stream, buffer):
+                blocks, first = table.to(self._device, non_blocking=True), 0
+                for window in _windows(spans, len(buffer)):
+                    flat = buffer[: sum(map(len, window))]
+                    if gather:
+                        self._map.move(blocks, first, flat, gather=True)
+                    cuda_driver.copy(flat.data_ptr(), window, stream, to_host=gather)
+                    if not gather:
+                        self._map.move(blocks, first, flat, gather=False)
+                    first += len(flat)
 
 
-class _Channels:
-    """A device's side streams, each with its buffer."""
+class _Channel:
+    """One direction of a device's link. A stream's order guards its buffer."""
 
     def __init__(self, device: torch.device) -> None:
-        self._idle: queue.SimpleQueue[tuple[torch.cuda.Stream, torch.Tensor]] = queue.SimpleQueue()
-        for _ in range(_CHANNELS):
-            # With priority, a kernel of microseconds does not queue behind a long prefill.
-            stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
-            # Memory from another stream's pool may still be in use by work that is queued there.
-            with torch.cuda.device(device), torch.cuda.stream(stream):
-                buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device)
-            self._idle.put((stream, buffer))
+        self._queuing = threading.Lock()
+        self._streams = itertools.cycle([_side_stream(device) for _ in range(_STREAMS)])
 
     @contextmanager
-    def take(self) -> Iterator[torch.Tensor]:
-        """Makes a side stream current, and yields its buffer. Ends when the stream's work has."""
-        stream, buffer = self._idle.get()
-        try:
+    def turn(self) -> Iterator[tuple[int, torch.Tensor]]:
+        """Makes a side stream current, and yields it and its buffer. Ends when the work has."""
+        with ExitStack() as after_the_turn, self._queuing:
+            stream, buffer = next(self._streams)
             with torch.cuda.stream(stream):
                 try:
-                    yield buffer
+                    yield stream.cuda_stream, buffer
                 finally:
-                    _event_on(stream).synchronize()
-        finally:
-            self._idle.put((stream, buffer))
+                    after_the_turn.callback(_event_on(stream).synchronize)
 
 
-_channels: dict[torch.device, _Channels] = {}
+def _side_stream(device: torch.device) -> tuple[torch.cuda.Stream, torch.Tensor]:
+    # With priority, a kernel of microseconds does not queue behind a long prefill.
+    stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+    # Memory from another stream's pool may still be in use by work that is queued there.
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        return stream, torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device)
+
+
+_channels: dict[torch.device, tuple[_Channel, _Channel]] = {}
 _creating = threading.Lock()
 
 
-def _channels_of(device: torch.device) -> _Channels:
+def _channels_of(device: torch.device) -> tuple[_Channel, _Channel]:
     with _creating:
         if device not in _channels:
-            _channels[device] = _Channels(device)
+            _channels[device] = _Channel(device), _Channel(device)
         return _channels[device]
 
 
@@ -157,8 +141,3 @@ def _windows(spans: list[range], size: int) -> Iterator[list[range]]:
                 window, room = [], size
     if window:
         yield window
-
-
-def _host_tensor(span: range) -> torch.Tensor:
-    interface = {"version": 3, "data": (span.start, False), "shape": (len(span),), "typestr": "|u1"}
-    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))

@@ -1,4 +1,4 @@
-"""The few calls of CUDA's driver that torch does not offer.
+"""The few calls of CUDA's driver that torch does not offer, or only at several times the cost.
 
 torch does bind the runtime's `cudaHostRegister`, but a failure there stays behind as the thread's
 last error, and the next kernel launch raises it. The driver's calls only return their errors.
@@ -6,7 +6,7 @@ last error, and the next kernel launch raises it. The driver's calls only return
 
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
@@ -26,6 +26,14 @@ def register(device: int, address: int, size: int) -> None:
 def unregister(device: int, address: int) -> None:
     with beside_capture(), _context_of(device):
         _call("cuMemHostUnregister", c_void_p(address))
+
+
+def copy(staged: int, spans: Iterable[range], stream: int, *, to_host: bool) -> None:
+    """Queues copies between the host's `spans` and the device's bytes from `staged` on."""
+    for span in spans:
+        ends = (span.start, staged) if to_host else (staged, span.start)
+        _call("cuMemcpyAsync", *map(c_void_p, ends), c_size_t(len(span)), c_void_p(stream))
+        staged += len(span)
 
 
 @contextmanager

@@ -20,8 +20,8 @@ class Piece(NamedTuple):
 class Mover(ABC):
     """Copies blocks of `pages`. Several threads call it at once, and each call ends complete."""
 
-    batch_bytes = 16 << 20
-    """How much one call should move."""
+    batch_bytes = (1 << 20, 16 << 20)
+    """The least and the most that one call should move."""
     pin: PinMemory | None = None
     """Set where copies are faster from registered host memory."""
     needs_idle_engine = False
