@@ -76,7 +76,15 @@ class Cache:
 
     def lookup(self, chain: Chain, start: int = 0) -> int:
         """The leading tokens that a load would now restore, counting the engine's own `start`."""
-        return longest_hit(self.layout, self.stored(chain, start), start)
+        runtime, (group, *others) = self._runtime(), self.layout
+        if others or group.kind.reach is not None or runtime.remote:
+            return longest_hit(self.layout, self.stored(chain, start), start)
+        # Here nothing after a gap can matter, which spares a miss most of the looking.
+        keys = self._own.keys(chain)
+        runtime.begin(self._step(keys))
+        first, bypassed = start // group.block_tokens, runtime.pacer.bypassed(self._own.model)
+        mask = runtime.stored_up_to_a_gap(keys[0], first, bypassed)
+        return longest_hit(self.layout, [mask], start)
 
     def save(
         self,

@@ -5,8 +5,10 @@ from collections.abc import Container, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
+import numpy as np
+
 from kvkeep import machine
-from kvkeep.arrays import Keys, Mask
+from kvkeep.arrays import Keys, Mask, leading
 from kvkeep.cache.background.expiry import Expiry
 from kvkeep.cache.background.pacer import Pacer
 from kvkeep.cache.background.reporter import Reporter
@@ -139,6 +141,14 @@ class Runtime:
         if self.disk.name not in bypassed:
             present[~present] = self.disk.contains(keys[~present])
         return present
+
+    def stored_up_to_a_gap(self, keys: Keys, start: int, bypassed: Container[str]) -> Mask:
+        """Like `stored`, but it looks only from `start` to the first block that is missing."""
+        stop = start + self.memory.leading(keys[start:])
+        if self.disk.name not in bypassed and (on_disk := self.disk.leading(keys[stop:])):
+            stop += on_disk
+            stop += leading(self.stored(keys[stop:]))  # the tiers may take turns
+        return np.arange(len(keys)) < stop
 
     def is_continued(self, key: Keys) -> bool:
         return self.memory.is_continued(key) or self.disk.is_continued(key)

@@ -44,6 +44,12 @@ class Tier:
                 return self._index.contains(keys)
         return np.zeros(len(keys), bool)
 
+    def leading(self, keys: Keys) -> int:
+        if self._index and len(keys):
+            with self._tolerating():
+                return self._index.leading(keys)
+        return 0
+
     def locate(self, keys: Keys) -> list[Hit]:
         if self._index and len(keys):
             with self._tolerating():

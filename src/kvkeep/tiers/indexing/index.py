@@ -66,6 +66,13 @@ class Index(Generic[S]):
         with self._database.reading() as db:
             return self._contains(db, keys)
 
+    def leading(self, keys: Keys) -> int:
+        """How many of the keys it holds before the first that it lacks, where it stops looking."""
+        with self._database.reading() as db:
+            if self._lacking(db, keys[:1], most=1):  # spares a miss the spelling of all its keys
+                return 0
+            return min(self._lacking(db, keys, most=1), default=len(keys))
+
     def locate(self, keys: Keys) -> list[Hit]:
         with self._database.reading() as db:
             runs = tables.runs_of(db, keys)
@@ -208,6 +215,11 @@ class Index(Generic[S]):
         return max(new_stamp() - int(self._ttl * 1e9), 0) if self._ttl else 0
 
     def _contains(self, db: Session, keys: Keys) -> Mask:
+        present = np.ones(len(keys), bool)
+        present[self._lacking(db, keys, most=len(keys))] = False
+        return present
+
+    def _lacking(self, db: Session, keys: Keys, most: int) -> list[int]:
         held, values = "value IN (SELECT id FROM blocks)", []
         if self._ttl:
             held = (
@@ -215,10 +227,10 @@ class Index(Generic[S]):
                 f"WHERE blocks.id = value AND {_ALIVE})"
             )
             values = [self._expired_before]
-        sql = f"SELECT json_group_array(key) FROM json_each(?) WHERE NOT {held}"
-        present = np.ones(len(keys), bool)
-        present[db.run(sql, keys[:, 0].tolist(), *values)] = False
-        return present
+        lacking = f"SELECT key FROM json_each(?) WHERE NOT {held} LIMIT ?"
+        sql = f"SELECT json_group_array(key) FROM ({lacking})"
+        positions: list[int] = db.run(sql, keys[:, 0].tolist(), *values, most)
+        return positions
 
     def _free(self, source: str, value: object) -> list[Slot]:
         with self._accounting() as (db, space):
