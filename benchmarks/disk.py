@@ -32,7 +32,7 @@ def run() -> list[Cell]:
         columns = {"save": "Save", "load": "Cold load"}
         states = (ROOM, FULL, JUST_OPENED, NO_MEMORY)
         rivals = [partial(_file_back_end, sglang), lmcache.rounds]  # it wants 10 GB free to start
-        limits = Device(HEADLINE.bytes, Path(folder, "device")).rounds
+        limits = Device(HEADLINE.bytes, Path(folder, "device")).rounds_with_new_files
         return Wide("disk", columns, states, own, rivals, limits).cells()
 
 

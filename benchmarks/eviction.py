@@ -21,8 +21,10 @@ import numpy as np
 import torch
 
 from benchmarks import traffic
+from benchmarks.profiles import Figure
 from benchmarks.report import Cell, progress, sized
 from kvkeep import Model, Store
+from kvkeep.inspection import Inspection
 from kvkeep.simulator.logs import read_log
 from kvkeep.simulator.replay import Trace, hit_rates
 
@@ -43,7 +45,7 @@ def run() -> list[Cell]:
     return cells + [_agreement(trace, tier) for tier in _BLOCK_BYTES]
 
 
-def stored_hit_rate(trace: Trace, blocks: int, tier: str = "memory") -> float:
+def stored_hit_rate(trace: Trace, blocks: int, tier: str = "memory") -> Figure:
     """Replays the trace through one real tier."""
     longest, size = max(map(len, trace.requests)), _BLOCK_BYTES[tier]
     # Random bytes, or a disk that compresses would hold more than the simulator's cache.
@@ -55,7 +57,11 @@ def stored_hit_rate(trace: Trace, blocks: int, tier: str = "memory") -> float:
             tokens = np.repeat(keys, trace.block_tokens)
             hits += cache.load(tokens, range(len(keys))).result()
             cache.save(tokens, range(len(keys))).result()
-    return hits / trace.prompt_tokens
+        store.flush()
+        with Inspection(folder) as inspection:
+            (usage,) = (own for own in inspection.snapshot().usage if own.tier == tier)
+    held = f"{usage.bytes // size:,} blocks in {usage.entries:,} entries, each evicted whole"
+    return Figure(hits / trace.prompt_tokens, f"At the end it holds {held}")
 
 
 def _generated(kind: str) -> Cell:
@@ -87,7 +93,8 @@ def _agreement(whole: Trace, tier: str) -> Cell:
     progress(f"replaying through the {tier} tier")
     part = whole.requests[: sized(2500, 100)]
     trace = Trace(part, whole.block_tokens, sum(map(len, part)) * whole.block_tokens)
-    ratio = stored_hit_rate(trace, 2000, tier) / _rates(trace, "default", [2000])[0]
+    real, simulated = stored_hit_rate(trace, 2000, tier), _rates(trace, "default", [2000])[0]
+    ratio = Figure(real / simulated, f"{real:.2%} against {simulated:.2%}. {real.profile}")
     what = f"Hits of a real {tier} tier"
     return Cell(what, "× simulated", ratio, goal="within 2%", met=abs(ratio - 1) <= 0.02)
 

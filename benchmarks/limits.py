@@ -1,6 +1,7 @@
 """What the hardware does with no cache in the way, in GB/s."""
 
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +12,15 @@ import numpy as np
 
 from benchmarks.contest import Round
 from benchmarks.profiles import seconds
+from benchmarks.report import number
 from kvkeep import machine
 from kvkeep.arrays import Bytes
 from kvkeep.tiers.memory.region import Region
 
 THREADS = min(machine.cores(), 8)
 """As many as kvkeep copies with. Peers and limits get the same."""
+
+NEW_FILES = "direct writes to new files"
 
 _PIECE = 64 << 10  # one layer of one block
 _REQUEST = 8 << 20
@@ -56,6 +60,20 @@ class Device:
         """Of `size` bytes at most."""
         return {f"device, {n} in flight": partial(self.round_trip, n, size) for n in (4, 16)}
 
+    def rounds_with_new_files(self, size: int) -> dict[str, Round]:
+        return self.rounds(size) | {NEW_FILES: partial(self.new_files, size)}
+
+    def new_files(self, size: int) -> dict[str, float]:
+        """No limit, but the most that a save can reach whose bytes end in new files."""
+        with tempfile.TemporaryDirectory() as folder:
+
+            def write(buffers: list[Bytes], offset: int) -> int:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_DIRECT
+                with open(os.open(f"{folder}/{offset}", flags), "wb") as file:
+                    return os.writev(file.fileno(), buffers)
+
+            return {"save": self._each_request(write, self._data[: size // _PIECE * _PIECE], 4)}
+
     def round_trip(self, in_flight: int, size: int | None = None) -> dict[str, float]:
         data = self._data[: size and size // _PIECE * _PIECE]
         fd = os.open(self._path, os.O_RDWR | os.O_DIRECT)
@@ -77,6 +95,14 @@ class Device:
                 raise OSError(f"a request to {self._path} was cut short")
 
         return _rate(len(data), in_flight, request, range(0, len(data), step))
+
+
+def beside_new_files(own: float, figures: dict[str, float]) -> str:
+    """The profile of `own`, with what `figures` say of new files."""
+    profile = str(getattr(own, "profile", None) or "")
+    if bare := figures.get(NEW_FILES):
+        profile += f". With no copy, checksum or index, {NEW_FILES} reach {number(bare)} GB/s"
+    return profile
 
 
 def _huge_pages(size: int) -> Bytes:

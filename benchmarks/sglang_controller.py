@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.cases import HEADLINE, SHAPES, SHORTEST, Case
 from benchmarks.contest import Round, medians
-from benchmarks.limits import Device, Memcpy
+from benchmarks.limits import NEW_FILES, Device, Memcpy, beside_new_files
 from benchmarks.peers import KVKEEP, SGLANG
 from benchmarks.report import Cell, progress
 
@@ -31,7 +31,7 @@ def run() -> list[Cell]:
 
         def limits(size: int) -> dict[str, Round]:
             return {
-                **device.rounds(size),
+                **device.rounds_with_new_files(size),
                 "memcpy": lambda: {"warm load": memcpy.whole(size)["load"]},
             }
 
@@ -46,7 +46,9 @@ def _cells(sglang: peers.Host, case: Case, limits: dict[str, Round]) -> list[Cel
     for measure, column in _COLUMNS.items():
         figures = results[measure]
         own, peer = figures.pop(KVKEEP), {SGLANG: figures.pop(SGLANG)}
-        cells.append(Cell.against(case.name, "GB/s", own, peer, figures, column=column))
+        rest = {"column": column, "profile": beside_new_files(own, figures)}
+        figures.pop(NEW_FILES, None)
+        cells.append(Cell.against(case.name, "GB/s", own, peer, figures, **rest))
     own, peer = (results["exists"][name] for name in (KVKEEP, SGLANG))
     unit = "1,000 keys/s"
     return [*cells, Cell(case.name, unit, own, {SGLANG: peer}, met=own >= peer, column="Exists")]

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.cases import BESIDE_WRITES, FULL, HEADLINE, LONGEST, ROOM, WIDE, Case
 from benchmarks.contest import Round, medians
+from benchmarks.limits import NEW_FILES, beside_new_files
 from benchmarks.report import Cell, progress
 
 POOL_BYTES = max(case.tier_bytes for case in (HEADLINE, LONGEST, BESIDE_WRITES))
@@ -68,5 +69,7 @@ class Wide:
     ) -> Cell:
         rivals = {name: figures[name] for name in (peers.LMCACHE, peers.SGLANG) if name in figures}
         limits = {name: v for name, v in figures.items() if name not in (*rivals, *self.states)}
+        limits.pop(NEW_FILES, None)
         own = figures[state or self.states[0]]
-        return Cell.against(what, "GB/s", own, rivals, limits, column=self.columns[measure], **rest)
+        rest |= {"column": self.columns[measure], "profile": beside_new_files(own, figures)}
+        return Cell.against(what, "GB/s", own, rivals, limits, **rest)

@@ -8,7 +8,7 @@ import triton.language as tl
 def by_triton(words: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     rows = -(-len(words) // len(factors))
     sums = factors.new_empty(rows)
-    with torch.cuda.device_of(words):
+    with torch.cuda.device_of(words):  # type: ignore[no-untyped-call]
         _sum_rows[(rows,)](words, len(words), factors, sums, len(factors), num_warps=8)
     return sums
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+from kvkeep import machine
 from kvkeep.arrays import Bytes
 from kvkeep.tiers.disk.tier import DiskTier
 from kvkeep.tiers.entry import Entry, Slot
@@ -15,7 +16,7 @@ from kvkeep.tiers.format.seal import Sealed
 from kvkeep.tiers.memory.tier import MemoryTier
 from kvkeep.workers import Workers
 
-_STAGES = {"checksum": 2, "write": 4, "commit": 1}  # threads
+_MOST_CHECKSUMMERS, _WRITES_IN_FLIGHT = 4, 4
 _COMMITTED_AT_ONCE = 8
 _GIVES_WAY_FOR = 0.1  # seconds; so endless loads delay writes, but never slow them
 
@@ -43,7 +44,9 @@ class _Draft:
 class DiskWriter:
     def __init__(self, memory: MemoryTier, disk: DiskTier) -> None:
         self._memory, self._disk = memory, disk
-        self._stages = [Workers(name, n if disk.wanted else 0) for name, n in _STAGES.items()]
+        checksummers = min(machine.cores(), _MOST_CHECKSUMMERS)
+        threads = {"checksum": checksummers, "write": _WRITES_IN_FLIGHT, "commit": 1}
+        self._stages = [Workers(name, n if disk.wanted else 0) for name, n in threads.items()]
         self._changed = threading.Condition()
         self._loads = self._drafting = 0
         self._drafts: list[_Draft] = []
