@@ -1,9 +1,11 @@
 """Unchanged calls hit, and give what Transformers gives."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
+from transformers.generation.utils import DeferredStopCheck
 
 import kvkeep
 from tests.engines.transformers.models import (
@@ -17,8 +19,8 @@ from tests.engines.transformers.models import (
     tiny,
 )
 
-ATTENTION = ["llama", "gpt2", "deepseek_v3", "gemma3_text", "mistral"]
-RECURRENT = ["qwen3_5_text", "lfm2", "falcon_h1", "bamba", "mamba2"]
+ATTENTION = ["llama", "gpt2", "deepseek_v3", "gemma3_text", "gemma4_text", "mistral"]
+RECURRENT = ["qwen3_5_text", "lfm2", "falcon_h1", "bamba", "mamba2", "nemotron_h"]
 DOCUMENT = text(300)
 FIRST, SECOND = (join(DOCUMENT, text(30, seed)) for seed in (1, 2))
 
@@ -50,8 +52,9 @@ def test_output_from_disk_equals_that_from_transformers_own_cache_bit_for_bit(
     assert_same(actual, expected, atol=0)
     for ours, theirs in zip(actual.past_key_values.layers, cache.layers, strict=True):
         assert vars(ours).keys() == vars(theirs).keys()
-        for name in {"keys", "values", "conv_states", "recurrent_states"} & vars(ours).keys():
-            torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), atol=0, rtol=0)
+        for name, value in vars(ours).items():  # its counters too
+            if isinstance(value, torch.Tensor | dict | int):
+                torch.testing.assert_close(value, getattr(theirs, name), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mistral", "qwen3_5_text"])
@@ -141,7 +144,9 @@ def test_assisted_generation_hits_and_keeps_only_accepted_tokens(kind, drafter, 
 def test_a_returned_cache_is_the_users_to_copy_continue_and_overwrite(kind, store):
     model = tiny(kind)
     handle = kvkeep.attach(model, store)
+    model.generate(DOCUMENT, max_new_tokens=1)
     output = model.generate(FIRST, **WITH_LOGITS)
+    assert handle.last.cached_tokens == 288
     longer = join(output.sequences, text(9))
     continued = model.generate(
         longer, past_key_values=copy.deepcopy(output.past_key_values), **WITH_LOGITS
@@ -157,6 +162,24 @@ def test_a_returned_cache_is_the_users_to_copy_continue_and_overwrite(kind, stor
             tensor.fill_(torch.nan)
     assert_same(model.generate(FIRST, **WITH_LOGITS), plain(model, FIRST, **WITH_LOGITS))
     assert handle.last.cached_tokens == 320
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "lfm2"])
+@pytest.mark.parametrize("returns_cache", [False, True])
+def test_a_pass_beyond_the_answers_end_is_not_saved(kind, returns_cache, store, monkeypatch):
+    """On MPS, Transformers learns a step late that the answer has ended."""
+    model = tiny(kind)
+    answer = plain(model, FIRST, max_new_tokens=30, suppress_tokens=[0])[:, :-1]
+    ends = [lambda tokens, _, **__: torch.tensor([tokens.shape[1] >= answer.shape[1]])]
+    handle = kvkeep.attach(model, store)
+    with monkeypatch.context() as patch:
+        patch.setattr(DeferredStopCheck, "is_supported", lambda *_, **__: True)
+        patch.setattr(torch, "Event", Mock())
+        options = {"return_dict_in_generate": returns_cache, "suppress_tokens": [0]}
+        model.generate(FIRST, max_new_tokens=60, stopping_criteria=ends, **options)
+    prompt = join(answer, text(20))
+    assert_same(model.generate(prompt, **WITH_LOGITS), plain(model, prompt, **WITH_LOGITS))
+    assert handle.last.cached_tokens == 352
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])

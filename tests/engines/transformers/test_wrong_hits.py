@@ -25,11 +25,12 @@ from transformers import (
     T5Config,
     T5ForConditionalGeneration,
 )
+from transformers.integrations.moe import ExpertsInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
 import kvkeep
-from kvkeep.engines.transformers.identity import Identity
+from kvkeep.engines.transformers.identity.model import Identity
 from tests.engines.transformers.models import WITH_LOGITS, assert_same, lora, plain, text, tiny
 
 PROMPT = text(70)
@@ -119,6 +120,53 @@ def test_a_replaced_forward_of_an_unregistered_module_is_in_the_key():
     before = Identity(model).read()
     hidden.forward = types.MethodType(torch.nn.Tanh.forward, hidden)
     assert Identity(model).read() != before
+
+
+def defined(source, name="__main__", file="script.py"):
+    """What `source` binds to `it`, as in a run of that file."""
+    scope = {"__name__": name, "torch": torch}
+    exec(compile(source, file, "exec"), scope)
+    return scope["it"]
+
+
+HELD = {
+    "a lambda": "it = lambda x: x * GAIN",
+    "a closure's function": "it = (lambda f: lambda x: f(x))(lambda x: x * GAIN)",
+    "a helper's method": "class C:\n def scale(self, x): return x * GAIN\nit = C()",
+    "a helper's property": "class C:\n gain = property(lambda self: GAIN)\nit = C()",
+    "a hidden module": "class C(torch.nn.Module):\n def forward(_, x): return x * GAIN\nit = [C()]",
+}
+
+
+@pytest.mark.parametrize("held", HELD)
+def test_own_code_that_a_module_holds_is_known_by_its_content(held):
+    model, identities = tiny(), []
+    for gain in "223":
+        keys(model).helper = defined(HELD[held].replace("GAIN", gain))
+        identities.append(Identity(model).read())
+    assert identities[0] == identities[1] != identities[2]
+
+
+def test_a_kernel_from_the_hub_has_kv_of_its_own(store):
+    """It is known by its build, whatever state its Python keeps."""
+    source = "state = torch.Generator()\ndef it(self, x): return state and x.sigmoid() * x * {}"
+    file = f"/hub/kernels--org--activation/snapshots/{'a' * 40}/build/layers.py"
+    model = tiny()
+    handle, activation = kvkeep.attach(model, store), model.model.layers[0].mlp.act_fn
+    assert cached(model, handle) == 0
+    for build, expected in [(1, 0), (2, 0), (1, 64)]:
+        kernel = defined(source.format(build), f"_activation_cuda_{build}.layers", file)
+        activation.forward, activation._kernel_repo = types.MethodType(kernel, activation), object()
+        assert cached(model, handle) == expected
+
+
+def test_registered_experts_are_in_the_key(monkeypatch):
+    model, identities = tiny("mixtral"), {}
+    monkeypatch.setitem(ExpertsInterface._global_mapping, "own", without_rope)
+    for name in ("grouped_mm", "batched_mm", "own"):
+        model.config._experts_implementation = name
+        identities[name] = Identity(model).read()
+    assert identities["grouped_mm"] == identities["batched_mm"] != identities["own"]
 
 
 def test_an_opaque_object_on_a_module_runs_uncached(store):

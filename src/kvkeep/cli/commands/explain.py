@@ -153,7 +153,7 @@ def _parse_ids(text: str) -> list[int]:
 def _tokenize(model: str, prompt: str, raw: bool) -> list[int]:
     with needing("kvkeep[transformers]"):
         from transformers import AutoTokenizer  # noqa: PLC0415 - imports torch
-    from kvkeep.engines.transformers import chat  # noqa: PLC0415
+    from kvkeep.engines.transformers.commands import chat  # noqa: PLC0415
 
     with one_line_errors(f"load the tokenizer of {model!r} (--token-ids needs none)"):
         tokenizer = AutoTokenizer.from_pretrained(model)

@@ -10,7 +10,7 @@ import kvkeep
 from kvkeep.cli.prompt import prompt_file_option, read_prompt
 
 if TYPE_CHECKING:
-    from kvkeep.engines.transformers.chat import Answer
+    from kvkeep.engines.transformers.commands.chat import Answer
     from kvkeep.metrics.events import Decode
 
 
@@ -49,7 +49,7 @@ def generate(
         raise click.ClickException("give --draft-model or --prompt-lookup, not both")
     prompt = read_prompt(prompt_file, text)
 
-    from kvkeep.engines.transformers import chat  # noqa: PLC0415 - imports torch
+    from kvkeep.engines.transformers.commands import chat  # noqa: PLC0415 - imports torch
 
     try:
         store = None if no_cache else kvkeep.Store()

@@ -24,7 +24,7 @@ from kvkeep.cli.prefix import (
 from kvkeep.cli.server import Server
 
 if TYPE_CHECKING:
-    from kvkeep.engines.transformers.warming import Warmer
+    from kvkeep.engines.transformers.commands.warming import Warmer
     from kvkeep.store import Store
 
 _Result = dict[str, Any]
@@ -121,7 +121,7 @@ def _open(folder: str | None) -> "Store":
 
 
 def _warmer(model: str, store: "Store") -> "Warmer":
-    from kvkeep.engines.transformers.warming import Warmer  # noqa: PLC0415 - imports torch
+    from kvkeep.engines.transformers.commands.warming import Warmer  # noqa: PLC0415 - imports torch
 
     with one_line_errors("warm"):
         warmer = Warmer(model, store)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvkeep.engines.transformers.arguments import Arguments
-from kvkeep.engines.transformers.identity import name_of
+from kvkeep.engines.transformers.identity.model import name_of
 from kvkeep.engines.transformers.keeper import Binding, Keeper
 from kvkeep.engines.transformers.layers import check_cache
 from kvkeep.engines.transformers.meter import Meter
@@ -147,7 +147,7 @@ class Call:
             if self._arguments.setting(name):
                 raise UncacheableError(f"the call has {name}")
         check_cache(cache)
-        if any(getattr(layer, "is_initialized", False) for layer in cache.layers):
+        if any(getattr(layer, "keys", None) is not None for layer in cache.layers):
             raise UncacheableError("the call starts from a learned prefix")
         given = self._arguments.tokens
         if given is None or inputs.get("input_ids") is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvkeep.cache.cache import Cache
-from kvkeep.engines.transformers.identity import Identity, name_of
+from kvkeep.engines.transformers.identity.model import Identity, name_of
 from kvkeep.engines.transformers.probe import Traits, probe
 from kvkeep.engines.transformers.prompts import BLOCK_TOKENS, Prompts
 from kvkeep.engines.transformers.recording import Save

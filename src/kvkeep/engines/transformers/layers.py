@@ -16,6 +16,7 @@ from kvkeep.layout.pages import Pages
 from kvkeep.transfer.choice import mover_for
 
 _KNOWN_LAYERS = (
+    getattr(cache_utils, "DummyLayer", None),  # in 5.27, for a layer that holds no KV of its own
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.LinearAttentionLayer,
@@ -108,13 +109,12 @@ class Layers:
         """Makes an empty `cache` hold `columns` columns. The tensors start at column `offset`."""
         for place, tensor in tensors.items():
             layer = cache.layers[place.layer]
-            if self.recurrent:
-                update = (
-                    layer.update_conv_state
-                    if place.attribute == "conv_states"
-                    else layer.update_recurrent_state
-                )
-                update(tensor, place.number)
+            if place.attribute == "recurrent_states":
+                layer.update_recurrent_state(tensor, place.number)
+            elif place.attribute == "conv_states":
+                layer.update_conv_state(tensor, place.number)
+                if hasattr(layer, "cumulative_length_linear"):  # 5.27 took the state for a prompt
+                    layer.cumulative_length_linear.fill_(columns)
             elif place.attribute == "keys":
                 values = tensors[place._replace(attribute="values")]
                 start = max(columns - self.window + 1, 0) if self.window else 0
@@ -154,9 +154,8 @@ def groups_of(cache: Any, columns: int) -> list[Layers]:
                 if state is not None:
                     if len(state) != 1:
                         raise UncacheableError("the model's cache does not hold one state a row")
-                    found.setdefault((None, True), {})[Place(index, attribute, number)] = state[
-                        :0
-                    ].clone()
+                    place = Place(index, attribute, number)
+                    found.setdefault((None, True), {})[place] = state[:0].clone()
     if not found:
         raise UncacheableError("the model has a cache of its own")
     return [Layers(samples, *kind) for kind, samples in found.items()]

@@ -42,7 +42,8 @@ class Meter:
         if self._computing:
             (tokens, since), self._computing = self._computing, None
             if (device := self._keeper.model.device).type != "cpu":
-                torch.accelerator.synchronize(device)
+                # For this stream's work alone: other threads may be using the device.
+                torch.accelerator.current_stream(device).record_event().synchronize()
             self._record(Compute(tokens, time.perf_counter() - since))
 
     def finish(self, sequences: torch.Tensor) -> None:

@@ -101,7 +101,7 @@ class Recording:
         """Leaves the cache as Transformers would have."""
         del self._cache.crop, self._cache.reorder_cache
         for layer in self._recorded:
-            if layer.is_initialized:
+            if layer.is_initialized and layer.record_past:  # on MPS, `generate` has done all this
                 layer.crop(0)
             layer.record_past = False
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from kvkeep.engines.transformers.attachment import attach
-from kvkeep.engines.transformers.chat import load_model
+from kvkeep.engines.transformers.commands.chat import load_model
 from kvkeep.store import Store
 
 

@@ -1,7 +1,8 @@
 """All that decides the KV of given tokens, read afresh from a live model for each call."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,17 +12,25 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import PreTrainedConfig
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from kvkeep.engines.transformers.code import code_of
+from kvkeep.engines.transformers.identity.code import code_of, held_code
+from kvkeep.engines.transformers.identity.values import (
+    SCALARS,
+    Values,
+    name_in_code,
+    readable,
+    settings_of,
+)
 from kvkeep.engines.transformers.reuse import UncacheableError
-from kvkeep.engines.transformers.values import SCALARS, Values, name_in_code, readable, settings_of
 from kvkeep.identity.digest import digest
 from kvkeep.identity.live_weights import LiveWeights
 from kvkeep.identity.model import Model
 
 _OBSERVERS = ("kvkeep.", "transformers.utils.output_capturing")
+_DECODES_WITH = {"batched_mm": "grouped_mm"}  # 5.19 switches experts on a GPU, after the prefill
 
 
 class Identity:
@@ -45,20 +54,19 @@ class Identity:
         attention = [config._attn_implementation for config in configs.values()]
         kinds = dict.fromkeys(type(module) for module in named.values())
         code = [code_of(kind.forward, kind, values) for kind in kinds]
-        for registry in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
-            code += [code_of(f, object, values) for f in map(registry.get, attention) if f]
+        code += [code_of(function, object, values) for function in _registered(configs.values())]
         # `explain` names the keys that differ, so what users change has a key of its own.
         config = {
             "engine": f"transformers {transformers.__version__}",
             "attention": attention[0] if len(set(attention)) == 1 else attention,
-            "adapter": _active_adapters(self._model),
+            "adapter": _active_adapters(named.values()),
             "device": ", ".join(devices),
             "autocast": ", ".join(filter(None, map(_autocast, devices))) or None,
             "float32": _float32_precision(devices),
             "training": self._model.training,
             "model_config": digest(values.plain(list(configs.values()))).hex(),
             "modules": digest(modules).hex(),
-            "code": digest(code).hex(),
+            "code": digest(code, held_code(values)).hex(),
         }
         return Model(name_of(self._model), weights, config=config)
 
@@ -68,9 +76,22 @@ def name_of(model: nn.Module) -> str | None:
     return str(getattr(model, "name_or_path", None) or "") or None
 
 
-def _active_adapters(model: nn.Module) -> str | None:
+def _registered(configs: Iterable[PreTrainedConfig]) -> list[object]:
+    """The functions that the configs choose by name."""
+    chosen = []
+    for config in configs:
+        attention, experts = config._attn_implementation, config._experts_implementation
+        chosen += [
+            ALL_ATTENTION_FUNCTIONS.get(attention),
+            ALL_MASK_ATTENTION_FUNCTIONS.get(attention),
+            ALL_EXPERTS_FUNCTIONS.get(_DECODES_WITH.get(experts, experts)),
+        ]
+    return list(filter(None, chosen))
+
+
+def _active_adapters(modules: Iterable[nn.Module]) -> str | None:
     """Those of the first layer that PEFT has adapted. All else about them is in `_describe`."""
-    layer: Any = next((m for m in model.modules() if "_active_adapter" in vars(m)), None)
+    layer: Any = next((module for module in modules if "_active_adapter" in vars(module)), None)
     return None if layer is None or layer.disable_adapters else ", ".join(layer.active_adapters)
 
 
@@ -84,18 +105,14 @@ def _describe(
     """A module's class and settings, such as an adapter's scaling. Collects what else it holds."""
     own = vars(module)
     _check_hooks(name or "the model", own)
-    if "_kernel_repo" in own:
-        raise UncacheableError(
-            "the model runs kernels from the hub: load it with use_kernels=False"
-        )
-    if "forward" in own and not _only_moves_tensors(module):
-        raise UncacheableError(f"the forward method of {name or 'the model'} was replaced")
     # It counts its calls, so even a probe would change what the draft computes.
     if type(module).__name__ == "_MapInputEmbedding":
         raise UncacheableError("the draft model samples for a target with another vocabulary")
     if module.training and _drops_out(module):
         raise UncacheableError("the model is in training mode: call model.eval()")
     settings: dict[str, object] = {"training": module.training}
+    if "forward" in own and (kernel := _kernel_of(name, module)):
+        settings["forward"] = values.plain(kernel)
     for key, value in (module._parameters | module._buffers | settings_of(module)).items():
         if type(value) in SCALARS:
             settings[key] = value
@@ -108,14 +125,19 @@ def _describe(
     return name, type(module).__qualname__, settings
 
 
-def _only_moves_tensors(module: nn.Module) -> bool:
-    """Whether Accelerate's hook for devices is all that has replaced the module's `forward`."""
+def _kernel_of(name: str, module: nn.Module) -> MethodType | None:
+    """A `forward` may be replaced by a kernel, or by Accelerate's hook that moves tensors."""
     own = vars(module)
-    return (
-        name_in_code(type(own.get("_hf_hook"))) == "accelerate.hooks.AlignDevicesHook"
-        and name_in_code(getattr(own["forward"], "func", None)).startswith("accelerate.hooks.")
-        and getattr(own["_old_forward"], "__func__", None) is type(module).forward
-    )
+    hook, wrapper = type(own.get("_hf_hook")), getattr(own["forward"], "func", None)
+    moves = name_in_code(hook) == "accelerate.hooks.AlignDevicesHook"
+    moves &= name_in_code(wrapper).startswith("accelerate.hooks.")
+    forward = own["_old_forward" if moves else "forward"]
+    if isinstance(forward, MethodType) and forward.__self__ is module:
+        if forward.__func__ is type(module).forward:
+            return None
+        if "_kernel_repo" in own:
+            return forward
+    raise UncacheableError(f"the forward method of {name or 'the model'} was replaced")
 
 
 def _drops_out(module: nn.Module) -> bool:

@@ -28,7 +28,8 @@ _INCIDENTAL = frozenset(vars(nn.Module())) | {
     *("dtype", "rope_deltas", "_experts_implementation_internal"),  # set while loading or decoding
     *("forward", "_old_forward", "_hf_hook"),  # Accelerate's, which move tensors between devices
     "hf_device_map",  # "auto" follows the memory that is free
-    *("_use_kernels", "_kernels_mode"),  # a kernel that is in use shows as a replaced `forward`
+    # A kernel that is in use shows as a replaced `forward`.
+    *("_use_kernels", "_kernels_mode", "_kernels_device", "_kernel_repo", "kernel_config"),
     "_attn_implementation_internal",  # which has a key of its own
 }
 SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -40,6 +41,8 @@ class Values:
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         """The `modules` are described elsewhere, so a reference to one is just its name."""
         self._references: dict[int, object] = {id(m): name for name, m in modules.items()}
+        self.named_code: list[FunctionType | type] = []
+        """The functions and classes that were met. Their instructions are yet to be read."""
 
     def plain(self, value: Any) -> object:
         if isinstance(value, bool | int | float | str | None):
@@ -68,7 +71,10 @@ class Values:
                 return self.plain(value.tolist())
             case _ if value is ... or isinstance(value, _PRINTABLE):
                 return str(value)
-        return self.plain(_parts(value))
+        code = value.__func__ if isinstance(value, MethodType) else value
+        if isinstance(code, FunctionType | type) and code not in self.named_code:
+            self.named_code.append(code)
+        return self.plain(parts_of(value))
 
 
 def settings_of(holder: object) -> dict[str, Any]:
@@ -81,6 +87,10 @@ def name_in_code(code: Any) -> str:
     return f"{module}.{getattr(code, '__qualname__', type(code).__qualname__)}"
 
 
+def enclosed_by(function: Any) -> list[Any]:
+    return [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+
+
 def readable(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_meta:
         raise UncacheableError("some weights are offloaded, so they cannot be identified")
@@ -91,13 +101,12 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _parts(value: Any) -> object:
+def parts_of(value: Any) -> object:
     """What code or an object is made of."""
     kind = type(value)
     match value:
         case FunctionType():
-            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
-            return name_in_code(value), cells, value.__defaults__, value.__kwdefaults__
+            return name_in_code(value), enclosed_by(value), value.__defaults__, value.__kwdefaults__
         case BuiltinFunctionType() | type():
             return name_in_code(value)
         case MethodType():

@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from kvkeep.engines.transformers.attachment import attach
+from kvkeep.engines.transformers.commands.watcher import Watcher
 from kvkeep.engines.transformers.reuse import Reuse
 from kvkeep.engines.transformers.speculation import Speculation
-from kvkeep.engines.transformers.watcher import Watcher
 from kvkeep.metrics.events import Decode
 from kvkeep.store import Store
 
@@ -90,7 +90,7 @@ def load_model(name: str) -> Any:
             name,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            use_kernels=False,  # a model with kernels from the hub would run uncached
+            use_kernels=False,  # they would be chosen for the CPU, where it is loaded
         )
     model, report = loaded
     # Transformers fills these with random numbers.
