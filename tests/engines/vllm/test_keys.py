@@ -1,18 +1,21 @@
 from concurrent.futures import Future
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from kvkeep.arrays import leading
+from kvkeep.engines.vllm import content
 from kvkeep.engines.vllm.keys import Hashing, RequestKeys
+from kvkeep.identity.chain import Chain
 
 TOKENS = list(range(70))
 CAT, DOG = torch.zeros(3, 4, dtype=torch.bfloat16), torch.ones(3, 4, dtype=torch.bfloat16)
 
 
-def keys(tokens=TOKENS, lookahead=0, adapter=None, adapter_settings=None, **fields):
-    request = {
+def keys(tokens=TOKENS, lookahead=0, adapter_settings=None, read=True, **fields):
+    defaults = {
         "all_token_ids": tokens,
         "num_tokens": len(tokens),
         "mm_features": [],
@@ -20,8 +23,11 @@ def keys(tokens=TOKENS, lookahead=0, adapter=None, adapter_settings=None, **fiel
         **dict.fromkeys(["cache_salt", "lora_request", "prompt_embeds", "prompt_is_token_ids"]),
         "pooling_params": None,
     }
-    hashing = Hashing(16, lookahead, adapter_settings)
-    return RequestKeys(SimpleNamespace(**request | fields), hashing, adapter)
+    request = SimpleNamespace(**defaults | fields)
+    reading = Future() if content.has_content(request) else None
+    if reading and read:
+        reading.set_result(content.content_of(request, 16, memo_dir=None))
+    return RequestKeys(request, Hashing(16, lookahead, adapter_settings), reading)
 
 
 def shared(one, other):
@@ -39,13 +45,16 @@ def image(pixels, offset=40, length=10, is_embed=None, kind="image", name="photo
     return keys(mm_features=[feature], **options)
 
 
-def lora(name, content, fused=False, **options):
-    digest = Future()
-    digest.set_result(content)
+def lora(name, digest, fused=False, **options):
     request = SimpleNamespace(
         lora_int_id=1, lora_name=name, path=name, load_inplace=False, is_3d_lora_weight=fused
     )
-    return keys(lora_request=request, adapter=digest, **options)
+    with patch.object(content, "checkpoint_digest", return_value=digest):
+        return keys(lora_request=request, **options)
+
+
+def test_a_plain_request_has_the_chain_that_commands_look_for():
+    assert (keys().chain(70, None).hashes == Chain.from_tokens(TOKENS, 16).hashes).all()
 
 
 def test_salts_part_requests_from_the_first_token():
@@ -81,7 +90,12 @@ def test_how_an_adapter_is_applied_counts():
 
 def test_an_adapter_of_unknown_content_is_not_cached():
     assert not lora("one", None).chain(1000, None)
-    assert not keys(adapter=Future()).chain(1000, None)
+
+
+def test_a_request_has_no_keys_until_its_content_is_read():
+    for request in (lora("one", "x", read=False), image(CAT, read=False)):
+        assert not request.ready
+        assert not request.chain(1000, None)
 
 
 def test_prompt_embeddings_count_by_content():
@@ -109,6 +123,7 @@ def test_a_drafts_block_has_no_key_until_those_tokens_exist():
 
 def test_a_drafts_block_depends_on_an_image_right_after_it():
     assert shared(image(CAT, 32, lookahead=1), image(DOG, 32, lookahead=1)) == 16
+    assert shared(image(CAT, 49, lookahead=1), image(DOG, 49, lookahead=1)) == 48
 
 
 def test_updated_weights_have_other_keys():

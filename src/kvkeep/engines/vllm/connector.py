@@ -19,9 +19,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from kvkeep.engines.hooks import wrap
 from kvkeep.engines.vllm import identity
 from kvkeep.engines.vllm.groups import layer_groups
-from kvkeep.engines.vllm.hooks import caller, callers, survive_module_scan, wrap
+from kvkeep.engines.vllm.internals import caller, callers, survive_module_scan
 from kvkeep.engines.vllm.keys import Hashing
 from kvkeep.engines.vllm.messages import Report, Step
 from kvkeep.engines.vllm.metrics import Meter, export
@@ -68,7 +69,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         )
         if not self._kv_transfer_config.is_kv_producer:  # decode-only: recomputing is no option
             settings = {"wait": True} | settings
-        self._store = Store(**{name: v for name, v in settings.items() if name != "disable"})
+        self._store = Store(**settings)
 
     def shutdown(self) -> None:
         for part in (self._scheduler, self._worker, self._store):
@@ -144,9 +145,8 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     request_finished_all_groups = request_finished
 
     def has_pending_push_work(self) -> bool:
-        """Keeps an idle engine stepping until the workers have reported every save."""
-        events = self._scheduler and self._scheduler.events
-        return bool((self._scheduler and self._scheduler.holds) or (events and events.pending))
+        """Keeps an idle engine stepping."""
+        return bool(self._scheduler and self._scheduler.busy)
 
     def take_events(self) -> list[Any]:
         events = self._scheduler and self._scheduler.events
@@ -187,8 +187,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._worker.begin(connector_metadata)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
-        if self._worker:
-            self._worker.start_loads()
+        """Too late: vLLM calls it once the forward pass is queued, for which a load would wait."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only after its whole load."""

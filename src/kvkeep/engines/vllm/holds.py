@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kvkeep.engines.vllm.hooks import wrap
+from kvkeep.engines.hooks import wrap
 
 
 class Holds:

@@ -68,14 +68,17 @@ class Lookup:
         layouts = [cache.layout for cache in local] + [tuple(s.layout) for s in remote.values()]
         self._groups = [group for layout in layouts for group in layout]
         self.answers: dict[int, list[Mask]] = {}
+        self._hits: dict[int, int] = {}
 
     def hit(self, start: int = 0) -> int | None:
         """The tokens that every shard can serve, or None if an answer is still to come."""
-        masks = self._probe.poll()
-        if masks is None or len(self.answers) < len(self._remote_ranks):
-            return None
-        remote = [mask for rank in self._remote_ranks for mask in self.answers[rank]]
-        return longest_hit(self._groups, masks + remote, start)
+        if start not in self._hits:  # a request that waits for room asks at every step
+            masks = self._probe.poll()
+            if masks is None or len(self.answers) < len(self._remote_ranks):
+                return None
+            remote = [mask for rank in self._remote_ranks for mask in self.answers[rank]]
+            self._hits[start] = longest_hit(self._groups, masks + remote, start)
+        return self._hits[start]
 
 
 class Ranks:

@@ -64,7 +64,7 @@ class Step:
     lookups: dict[int, Chain] = field(default_factory=dict)
     remote_ranks: frozenset[int] = frozenset()
     """Those that answer `lookups`, because the scheduler cannot see their store."""
-    loads: dict[str, Load] = field(default_factory=dict)
+    loads: list[Load] = field(default_factory=list)
     saves: dict[int, Job] = field(default_factory=dict)
     following_ranks: frozenset[int] = frozenset()
     """Those that leave replicated groups to another rank of the same store."""

@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_client import REGISTRY
 
 from kvkeep.cache.cache import Cache
-from kvkeep.engines.vllm.hooks import wrap
+from kvkeep.engines.hooks import wrap
 from kvkeep.engines.vllm.keys import RequestKeys
 from kvkeep.engines.vllm.lookups import Ranks, fitted
 from kvkeep.inspection import snapshot_of

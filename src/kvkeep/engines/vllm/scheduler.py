@@ -10,19 +10,20 @@ import numpy as np
 
 from kvkeep.arrays import Ints
 from kvkeep.cache.job import NO_BLOCK
+from kvkeep.engines.vllm.content import content_of, has_content
 from kvkeep.engines.vllm.events import Events
 from kvkeep.engines.vllm.holds import Holds
 from kvkeep.engines.vllm.keys import Hashing, RequestKeys
 from kvkeep.engines.vllm.lookups import Lookup, Ranks
 from kvkeep.engines.vllm.messages import Job, LayerGroup, Load, Report, Step
 from kvkeep.engines.vllm.metrics import Meter
-from kvkeep.identity.checkpoint import checkpoint_digest
 from kvkeep.layout.groups import Kind
 from kvkeep.store import Store
 from kvkeep.workers import Workers
 
 _SAVE_EVERY = 256  # generated tokens; each save costs a pass over the whole chain
 _ANSWER_LIFE = 1.0  # seconds for which a request that waits for room keeps its lookup
+_CONTENTS_AT_ONCE = 4  # so that images do not queue behind a new adapter's files
 
 Snapshots = Sequence[tuple[int, int, int]]
 """Recurrent states as vLLM offers them: the group, the block, and the tokens that it sums up."""
@@ -68,7 +69,7 @@ class Scheduler:
         self.events = None
         if manager.enable_kv_cache_events:
             self.events = Events(groups, manager.block_pool.hash_block_size, self._ranks.visible)
-        self._hasher = Workers("adapter", 1)
+        self._hasher = Workers("content", _CONTENTS_AT_ONCE)
         self._requests: dict[str, _Progress] = {}
         self._step = Step(1)
         self._save_numbers = itertools.count()
@@ -76,6 +77,11 @@ class Scheduler:
         # Blocks are saved before vLLM frees them: a chunk's all go as soon as it is complete.
         reaches = (1 if g.kind.name == "chunked" else g.kind.reach or _SAVE_EVERY for g in groups)
         self._save_every = min(_SAVE_EVERY, *reaches)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a worker has yet to report a save, or routers are yet to hear of one."""
+        return bool(self.holds or (self.events and self.events.pending))
 
     def match(self, request: Any, start: int) -> int | None:
         """The stored tokens after vLLM's own `start`, or None if it must ask again."""
@@ -117,7 +123,7 @@ class Scheduler:
             chain = progress.keys.chain(stop, self._ranks.revision)
             tables = self._tables(request, start, stop)
             id_, adapter = request.request_id, progress.keys.adapter
-            self._step.loads[id_] = Load(id_, chain, tables, adapter, self._step.number, start)
+            self._step.loads.append(Load(id_, chain, tables, adapter, self._step.number, start))
 
     def plan(self, scheduled: dict[str, int], snapshots: dict[str, Snapshots]) -> Step:
         """The coming step, in which vLLM computes the `scheduled` tokens of each request."""
@@ -172,9 +178,10 @@ class Scheduler:
         self._hasher.stop(timeout=0)
 
     def _track(self, request: Any) -> _Progress:
-        lora, memo_dir = request.lora_request, self._store.settings.dir
-        adapter = lora and self._hasher.submit(checkpoint_digest, lora.path, None, memo_dir)
-        progress = _Progress(request, RequestKeys(request, self._hashing, adapter))
+        content, size = None, self._hashing.block_tokens
+        if has_content(request):
+            content = self._hasher.submit(content_of, request, size, self._store.settings.dir)
+        progress = _Progress(request, RequestKeys(request, self._hashing, content))
         self._requests[request.request_id] = progress
         return progress
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kvkeep.engines.vllm.hooks import wrap
+from kvkeep.engines.hooks import wrap
 from kvkeep.engines.vllm.messages import Adapter
 from kvkeep.identity.checkpoint import checkpoint_digest
 from kvkeep.identity.digest import digest

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from kvkeep.cache.job import Blocks
+from kvkeep.engines.hooks import wrap
 from kvkeep.engines.outcome import tokens_moved
-from kvkeep.engines.vllm.hooks import wrap
 from kvkeep.engines.vllm.lookups import Probe, fitted, lookup_threads, place_of
 from kvkeep.engines.vllm.messages import Job, LayerGroup, Load, Report, Shard, Step
 from kvkeep.engines.vllm.weights import Adapters, Weights
@@ -56,6 +56,7 @@ class Worker:
         wrap(engine, _FREES_KV_MEMORY, self._after_transfers)
 
     def begin(self, step: Step) -> None:
+        """Call it once vLLM has zeroed the step's new blocks, and before its forward pass."""
         self.start_saves()  # the early stages of a pipeline can skip the end of a step
         self._step, self._unstarted = step, step.saves
         if step.introduce:
@@ -66,17 +67,8 @@ class Worker:
         if self._cache and self._rank in step.remote_ranks:
             for number, chain in step.lookups.items():
                 self._probes[number] = Probe(self._prober, [self._cache], chain)
-
-    def start_loads(self) -> None:
-        for request_id, load in self._step.loads.items():
-            if self._cache is None:
-                moved = _resolved(load.chain.tokens)
-            elif self._names_the_kv(load, computed=False):
-                chain, blocks = fitted(load.chain, self._cache), self._blocks(load)
-                moved = self._cache.load(chain, blocks, load.start, request=load.request)
-            else:
-                moved = _resolved(load.start)
-            self._loads[request_id] = load, moved
+        for load in step.loads:
+            self._loads[load.request] = load, self._start_load(load)
 
     def start_saves(self) -> bool:
         """Call it once the step's forward passes are queued. Returns whether there were any."""
@@ -120,6 +112,14 @@ class Worker:
 
     def _next_step(self) -> int:
         return self._step.number + 1
+
+    def _start_load(self, load: Load) -> Future[int]:
+        if self._cache is None:
+            return _resolved(load.chain.tokens)
+        if not self._names_the_kv(load, computed=False):
+            return _resolved(load.start)
+        chain = fitted(load.chain, self._cache)
+        return self._cache.load(chain, self._blocks(load), load.start, request=load.request)
 
     def _names_the_kv(self, job: Job, *, computed: bool) -> bool:
         """The scheduler learns of new weights a step late, and never sees an adapter's tensors."""

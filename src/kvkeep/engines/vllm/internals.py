@@ -1,17 +1,9 @@
-"""For the little that vLLM's connector interface does not cover."""
+"""Finds the objects of vLLM's that its connector interface leaves out."""
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial, update_wrapper
+from collections.abc import Iterator
 from typing import Any
-
-
-def wrap(target: object, methods: Iterable[str], around: Callable[..., object]) -> None:
-    """Makes those of the methods that this one object has call `around(method, *arguments)`."""
-    for name in methods:
-        if method := getattr(target, name, None):
-            setattr(target, name, update_wrapper(partial(around, method), method))
 
 
 def callers(kind: type) -> Iterator[Any]:
