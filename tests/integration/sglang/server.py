@@ -45,12 +45,12 @@ class Answer(NamedTuple):
 
 class Server:
     def __init__(self, port):
-        self._url = f"http://127.0.0.1:{port}"
+        self.url = f"http://127.0.0.1:{port}"
 
     def call(self, path, body=None, method="POST"):
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {_KEY}"}
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self._url + path, data, headers, method=method)
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:
             with _HTTP.open(request, timeout=120) as reply:
                 return reply.read().decode()
@@ -96,7 +96,8 @@ def serving(model, store, *flags, through_kvkeep=True):
         *([python.with_name("kvkeep"), "run"] if through_kvkeep else []),
         *(python, "-m", "envs.sglang_cpu.serve", "--model-path", model, "--port", port),
         *("--served-model-name", "tiny", "--dtype", "float32", "--page-size", PAGE),
-        *("--skip-tokenizer-init", "--skip-server-warmup", "--sleep-on-idle", "--enable-metrics"),
+        *([] if (model / "tokenizer.json").exists() else ["--skip-tokenizer-init"]),
+        *("--skip-server-warmup", "--sleep-on-idle", "--enable-metrics"),
         *("--hicache-ratio", 2, "--hicache-storage-prefetch-policy", "wait_complete"),
         *("--admin-api-key", _KEY, *flags),
     ]

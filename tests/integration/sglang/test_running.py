@@ -1,16 +1,20 @@
 """One server, started by `kvkeep run`, through all that can happen to it while it runs."""
 
 import base64
+import json
 import pickle
 import re
 from functools import partial
 
 import pytest
 import torch
+from click.testing import CliRunner
 
+from kvkeep.cli import main
 from kvkeep.engines.sglang.launch import EXTRA_CONFIG
 from kvkeep.inspection import snapshot_of
 from kvkeep.metrics.series import Counter
+from tests.engines.transformers.models import byte_tokenizer
 from tests.integration.sglang.server import PAGE, RESTORABLE, prompt, save_model, serving
 
 
@@ -21,7 +25,8 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"), seed=0)
+    byte_tokenizer().save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    return save_model(folder, seed=0)
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +78,22 @@ def test_tenants_do_not_see_each_other(server):
     server.ask(prompt("salt"))
     for salt in ("alice", "bob"):
         assert_misses_then_hits(server, prompt("salt"), cache_salt=salt)
+
+
+@pytest.mark.parametrize("salt", [None, "alice"])
+def test_a_warmed_file_is_pinned_and_hits(server, model, store, tmp_path, salt):
+    def kvkeep(command, *options):
+        shared = ["--dir", store, "--model", "tiny", "--tokenizer", model, "--json", file]
+        words = [command, *shared, *options, *(["--salt", salt] if salt else [])]
+        result = CliRunner().invoke(main, list(map(str, words)))
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout)[0]
+
+    (file := tmp_path / "manual.txt").write_text(text := "Turn it off, and on again." * 19)
+    assert kvkeep("warm", "--url", server.url, "--pin")["pinned_tokens"] == 31 * PAGE
+    tokens = byte_tokenizer().encode(f"<{text}\n\nWhat now?>")
+    assert server.ask(tokens, cache_salt=salt).from_storage == 31 * PAGE
+    assert kvkeep("pin")["stored_tokens"] == 31 * PAGE
 
 
 def test_sglangs_metrics_count_the_transfers(server):

@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 from sglang.srt.runtime_context import get_spec
 
+from kvkeep.engines.hooks import wrap
 from kvkeep.engines.sglang.identity import Identity
 from kvkeep.engines.sglang.pool import Pool
 from kvkeep.metrics.events import Compute, Decode, Event, Miss, Prefill, Reason
@@ -89,18 +90,19 @@ def _edge(scheduler: Any, request: Any, hit: int) -> list[str]:
 
 
 @functools.cache
-def _watch(scheduler: Any) -> None:
-    run, process = scheduler.run_batch, scheduler.process_batch_result
+def _watch(scheduler: type) -> None:
+    wrap(scheduler, ["run_batch"], _run)
+    wrap(scheduler, ["process_batch_result"], _process)
 
-    def watched_run(self: object, batch: object, *args: object, **kwargs: object) -> object:
-        _tell(Requests.before_batch, self, batch)
-        return run(self, batch, *args, **kwargs)
 
-    def watched_process(self: object, batch: object, result: object) -> None:
-        process(self, batch, result)
-        _tell(Requests.after_batch, self, batch, result)
+def _run(run: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    _tell(Requests.before_batch, scheduler, batch)
+    return run(scheduler, batch, *args, **kwargs)
 
-    scheduler.run_batch, scheduler.process_batch_result = watched_run, watched_process
+
+def _process(process: Callable[..., None], scheduler: Any, batch: Any, result: Any) -> None:
+    process(scheduler, batch, result)
+    _tell(Requests.after_batch, scheduler, batch, result)
 
 
 def _tell(method: Callable[..., None], *arguments: object) -> None:

@@ -1,6 +1,7 @@
 """The store that SGLang's own settings ask for."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from sglang.srt import runtime_context as context
@@ -18,26 +19,17 @@ _LARGEST_DEFAULT_MEMORY, _DEFAULT_MEMORY_SHARE = 1 << 30, 0.1
 def open_store(extra: Mapping[str, Any]) -> Store:
     """kvkeep's keys in the extra config come first, then the `file` back end's settings."""
     refuse_slips(extra)
-    folder = (
-        extra.get("dir")
-        or envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get()
-        or extra.get("file_storage_path")
-    )
-    memory = Settings.resolve(memory=extra.get("memory")).memory
-    if memory is None:
-        memory = min(_LARGEST_DEFAULT_MEMORY, int(machine.memory_bytes() * _DEFAULT_MEMORY_SHARE))
-    store = Store(
-        folder or None,
-        memory,
-        extra.get("disk", _max_size(extra)),
-        extra.get("remote"),
-        extra.get("key"),
-        policy=extra.get("policy"),
-        write_limit=extra.get("write_limit"),
-        ttl=extra.get("ttl"),
-        compress=extra.get("compress"),
-        wait=extra.get("wait", _decodes_only() or None),
-    )
+    folder = envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get() or extra.get("file_storage_path")
+    settings: dict[str, Any] = {
+        "dir": folder or None,
+        "disk": _max_size(extra),
+        "wait": _decodes_only() or None,
+        **{f.name: extra[f.name] for f in fields(Settings) if extra.get(f.name) not in (None, "")},
+    }
+    if Settings.resolve(**settings).memory is None:
+        share = int(machine.memory_bytes() * _DEFAULT_MEMORY_SHARE)
+        settings["memory"] = min(_LARGEST_DEFAULT_MEMORY, share)
+    store = Store(**settings)
     store.prepare(_LARGEST_DEFAULT_MEMORY)  # first touch would halve the speed of early requests
     return store
 

@@ -10,11 +10,14 @@ import os
 import re
 import secrets
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.runtime_context import get_exec
 from sglang.utils import TypeBasedDispatcher
+
+from kvkeep.engines.hooks import wrap
 
 log = logging.getLogger("kvkeep")
 
@@ -46,23 +49,22 @@ class Updates:
         """0 for the weights as loaded. None while SGLang holds KV that earlier weights computed:
         it would write that, and all that it computes on top, under the same keys as the new."""
 
-    def before(self, request: object) -> None:
+    def dispatch(self, dispatch: Callable[..., object], dispatcher: object, request: Any) -> object:
         if _BRINGS_KV.fullmatch(type(request).__name__):
             self._holds_kv = True
-        elif _changes_weights(request):
-            self._count += 1
-            self.epoch = None if self._holds_kv else self._count
-
-    def after(self, request: object, reply: object) -> None:
         if not _changes_weights(request):
-            return
+            return dispatch(dispatcher, request)
+        self._count += 1
+        self.epoch = None if self._holds_kv else self._count
+        reply = dispatch(dispatcher, request)
         if not getattr(reply, "success", True):
             self.run = secrets.token_hex(16)  # what the weights now are, no other rank knows
         if self.epoch is None:
             log.warning("kvkeep: the weights may have changed: storage rests until /flush_cache")
+        return reply
 
-    def flushed(self) -> None:
-        """SGLang's threads have ended by now, and their queues are empty."""
+    def flush(self, reset: Callable[[object], None], controller: object) -> None:
+        reset(controller)  # which ends SGLang's threads, and empties their queues
         self._holds_kv = False
         self.epoch = self._count
 
@@ -70,21 +72,11 @@ class Updates:
 @functools.cache
 def watch() -> Updates:
     """SGLang calls this at start-up, as a plugin, so that a later attach has missed nothing."""
-    dispatch, reset = TypeBasedDispatcher.__call__, HiCacheController.reset
-    serving = any(frame.f_code is dispatch.__code__ for frame, _ in traceback.walk_stack(None))
+    dispatching = TypeBasedDispatcher.__call__.__code__
+    serving = any(frame.f_code is dispatching for frame, _ in traceback.walk_stack(None))
     updates = Updates(missed_some=serving)
-
-    def watched_dispatch(dispatcher: object, request: object) -> object:
-        updates.before(request)
-        reply = dispatch(dispatcher, request)
-        updates.after(request, reply)
-        return reply
-
-    def watched_reset(controller: object) -> None:
-        reset(controller)
-        updates.flushed()
-
-    TypeBasedDispatcher.__call__, HiCacheController.reset = watched_dispatch, watched_reset
+    wrap(TypeBasedDispatcher, ["__call__"], updates.dispatch)
+    wrap(HiCacheController, ["reset"], updates.flush)
     return updates
 
 
