@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from kvkeep.cli import main
-from kvkeep.engines.transformers import watcher
+from kvkeep.engines.transformers.commands import watcher
 from kvkeep.inspection import snapshot_of
 from tests.engines.transformers.models import byte_tokenizer, plain, tiny
 

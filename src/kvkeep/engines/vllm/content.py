@@ -38,10 +38,8 @@ def _embeddings(request: Any, size: int) -> Iterator[tuple[int, object]]:
     if (embeddings := request.prompt_embeds) is not None:
         is_token = request.prompt_is_token_ids or []
         for start in range(0, len(embeddings), size):
-            yield (
-                start,
-                (_spelled(embeddings[start : start + size]), is_token[start : start + size]),
-            )
+            block = slice(start, start + size)
+            yield start, (_spelled(embeddings[block]), is_token[block])
 
 
 def _mark(feature: Any, fields: object) -> tuple[int, object]:
