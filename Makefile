@@ -7,8 +7,9 @@ BIN := .venv/bin
 demo: .venv/.ready
 	$(BIN)/python examples/demo.py
 
+# Idle OpenMP threads would otherwise spin on the cores of the other test processes.
 test: .venv/.ready
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-integration: .venv/.ready .envs/vllm/.ready .envs/sglang/.ready .envs/servers/.ready
 	$(BIN)/python -m pytest tests/integration

@@ -29,6 +29,13 @@ def _own_logging():
 
 
 @pytest.fixture
+def own_shared_memory(tmp_path, monkeypatch):
+    """Out of reach of the tests that run beside this one, which remove any unused arena."""
+    (root := tmp_path / "shm").mkdir()
+    monkeypatch.setattr("kvkeep.tiers.memory.arena.ROOT", root)
+
+
+@pytest.fixture
 def folder(tmp_path):
     return tmp_path / "store"
 

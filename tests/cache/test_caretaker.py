@@ -28,6 +28,7 @@ def test_a_dropped_store_finishes_its_saves_and_frees_everything(folder, open_st
     assert Engine(open_store()).load(PROMPT) == 8
 
 
+@pytest.mark.usefixtures("own_shared_memory")
 def test_tiers_that_a_stopped_process_kept_shut_open_later(folder, open_store, monkeypatch):
     monkeypatch.setattr(arena, "DEADLINE", 0)
     monkeypatch.setitem(FileLock.__init__.__kwdefaults__, "timeout", 0)

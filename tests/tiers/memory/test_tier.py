@@ -2,6 +2,8 @@ import errno
 import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -47,10 +49,17 @@ def test_a_writers_slots_are_reclaimed_only_when_it_is_dead(open_store, folder, 
     assert not disk or Engine(open_store(0, disk)).load(PROMPT) == 32
 
 
+@pytest.mark.usefixtures("own_shared_memory")
 def test_the_next_store_frees_the_arena_of_a_killed_one(open_store, tmp_path):
     other = tmp_path / "other"
-    with start("kvkeep.Store(sys.argv[1]); os.kill(os.getpid(), 9)", other) as killed:
-        assert killed.wait() == -signal.SIGKILL
+    code = """if True:
+        import os, pathlib, sys, kvkeep.tiers.memory.arena
+        kvkeep.tiers.memory.arena.ROOT = pathlib.Path(sys.argv[2])
+        store = kvkeep.Store(sys.argv[1], "1MiB")
+        os.kill(os.getpid(), 9)
+    """
+    assert subprocess.call([sys.executable, "-c", code, other, arena.ROOT]) == -signal.SIGKILL
+    assert arena.arena_of(other).exists()
     open_store().close()
     assert not arena.arena_of(other).exists()
 

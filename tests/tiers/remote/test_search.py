@@ -18,12 +18,14 @@ IDS = itertools.count()
 
 def find(posts, keys, start=0, **how):
     search, trips = Search(SHELF, keys, 1, np.arange(len(keys)) >= start, None), 0
+    known = set()
     for probes in filter(None, rounds([search], **how)):
         blocks = probes[search] & ~search.asked
         search.asked |= blocks
         trips += blocks.any()
         for key in keys[blocks]:
-            for slot in signposts.decode(posts.get(key.tobytes(), b""), set()):
+            for slot in signposts.decode(posts.get(key.tobytes(), b""), known):
+                known.add(slot.id)
                 search.learn(slot)
     return search, trips
 
