@@ -115,7 +115,9 @@ def test_shell_examples_parse(page, users_folder):
 def test_what_a_page_names_exists(page):
     for words in [*page.commands(), *map(str.split, page.spans())]:
         match words:
-            case ["kvkeep", name, *arguments] if name != "run":
+            case ["kvkeep", "--version" | "--help" | "run", *_]:
+                pass
+            case ["kvkeep", name, *arguments]:
                 options = {option for param in COMMANDS[name].params for option in param.opts}
                 assert set(re.findall(r"--[\w-]+", " ".join(arguments))) <= options
             case ["make", target, *_]:
