@@ -33,7 +33,8 @@ def lookup_threads(store: Store) -> Workers:
 
 def fitted(chain: Chain, cache: Cache) -> Chain:
     """A pipeline stage may lack the group with the smallest blocks."""
-    every = cache.block_tokens // chain.block_tokens
+    if (every := cache.block_tokens // chain.block_tokens) == 1:
+        return chain
     return Chain(chain.hashes[every - 1 :: every], cache.block_tokens, chain.tenant)
 
 
