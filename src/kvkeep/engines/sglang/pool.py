@@ -72,7 +72,7 @@ class Pool:
         if last and last.is_followed_by(slots, prefix):
             place = last.end
         else:
-            place = cache.resume(self._chain(prefix or ()))
+            place = cache.resume(self._chain(prefix)) if prefix else Place.head()
         self._thread.last_batch = _Batch(keys, slots, place.after(chain))
         table = slots.cpu().numpy()[:: self._page_slots] // self._page_slots
         return self._run(cache, chain, Blocks(self._mover, table), place, save)
