@@ -509,6 +509,25 @@ def test_a_model_that_cannot_resume_from_a_prefix_runs_uncached(name, store):
     assert reason in handle.last.reason
 
 
+def test_a_cache_that_counts_what_a_hit_would_not_restore_runs_uncached(store, monkeypatch):
+    def counting(layer, keys, *rest, update=transformers.DynamicLayer.update, **_):
+        layer.seen = getattr(layer, "seen", 0) + keys.shape[2]
+        return update(layer, keys, *rest)
+
+    monkeypatch.setattr(transformers.DynamicLayer, "update", counting)
+    handle = kvkeep.attach(model := tiny(), store)
+    model.generate(PROMPT, max_new_tokens=1)
+    assert "more in a cache than its KV" in handle.last.reason
+
+
+def test_sliding_windows_run_uncached_on_an_older_transformers(store, monkeypatch):
+    model = tiny("mistral")
+    monkeypatch.setattr("transformers.__version__", "5.17.0")
+    handle = kvkeep.attach(model, store)
+    model.generate(PROMPT, max_new_tokens=1)
+    assert "5.19 or later" in handle.last.reason
+
+
 ROPES = {
     "dynamic": {"factor": 4.0},
     "longrope": {

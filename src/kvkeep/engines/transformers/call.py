@@ -125,7 +125,7 @@ class Call:
             binding = self._keeper.bind()
             binding.check(prompts, cache)
             self._keeper.await_saves(prompts)
-            confirm = partial(self._keeper.still_fits, binding, thorough=True)
+            confirm = partial(self._keeper.confirm, binding)
             done = restore(binding.kept, binding.traits.groups, prompts, cache, room, confirm)
             if done is not None:
                 return binding, done

@@ -70,16 +70,13 @@ class Keeper:
             raise UncacheableError(binding)
         return binding
 
-    def still_fits(self, binding: Binding, *, thorough: bool) -> bool:
-        """Whether the model is unchanged. `thorough` reads every byte of its weights."""
-        try:
-            return self._identity.read(thorough=thorough) == binding.kept.model
-        except UncacheableError:
-            return False
+    def confirm(self, binding: Binding) -> bool:
+        """Right after `bind`: whether it holds for every byte of the weights."""
+        return self._identity.reread_weights() == binding.kept.model.weights
 
     def save(self, binding: Binding, saves: list[Save], *, thorough: bool) -> list[Future[int]]:
-        """Saves nothing if the model has changed since the call began."""
-        if self._store.closed or not self.still_fits(binding, thorough=thorough):
+        """Saves nothing if the model has changed. `thorough` reads every byte of its weights."""
+        if self._store.closed or not self._still_fits(binding, thorough=thorough):
             return []
         futures = []
         for chain, blocks in saves:
@@ -108,6 +105,12 @@ class Keeper:
                 future: save for future, save in pending.items() if save.first_block in heads
             }
         wait(pending)
+
+    def _still_fits(self, binding: Binding, *, thorough: bool) -> bool:
+        try:
+            return self._identity.read(thorough=thorough) == binding.kept.model
+        except UncacheableError:
+            return False
 
     def _open(self) -> Binding | str:
         binding: Binding | str

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers import DynamicCache
 
 from kvkeep.engines.transformers.layers import Layers, Place, check_cache, groups_of
@@ -41,10 +43,15 @@ def probe(model: Any) -> Traits:
     # In between, so that state which the model keeps outside its cache is of no help.
     _run(model, tokens, whole, 0, _WHOLE)
     groups = groups_of(head, _HEAD)
+    # Earlier ones attend to all that a window has recorded, and fail on the mask.
+    if any(g.window for g in groups) and Version(transformers.__version__) < Version("5.19"):
+        raise UncacheableError("sliding windows need Transformers 5.19 or later: upgrade it")
     places = [place for layers in groups for place in layers.samples]
     resumed = _resume(model, tokens, groups, head)
     if not _alike(model, places, whole, resumed):
         raise UncacheableError("the model computes other KV when it resumes from a prefix")
+    if _counters(whole) != _counters(resumed):
+        raise UncacheableError("this version of Transformers keeps more in a cache than its KV")
 
     # A state that is ignored can pass for rounding, so see that another one makes a difference.
     if states := [place for place in places if place.attribute == "recurrent_states"]:
@@ -80,6 +87,15 @@ def _alike(model: Any, places: list[Place], expected: Any, actual: Any) -> bool:
     tolerance = max(2 * coarsest**0.5, 0.01)
     pairs = ((place.read(expected).float(), place.read(actual).float()) for place in places)
     return all(a.shape == b.shape and (a - b).norm() <= tolerance * a.norm() for a, b in pairs)
+
+
+def _counters(cache: Any) -> list[int]:
+    held = (value for layer in cache.layers for _, value in sorted(vars(layer).items()))
+    return [int(value) for value in held if isinstance(value, int) or _is_scalar(value)]
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim == 0
 
 
 def _check_config(model: Any, config: Any) -> None:

@@ -1,6 +1,7 @@
 """All that decides the KV of given tokens, read afresh from a live model for each call."""
 
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from types import MethodType
 from typing import Any
@@ -37,19 +38,22 @@ class Identity:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._weights = LiveWeights()
+        self._tensors: dict[str, weakref.ref[torch.Tensor]] = {}
         self._lock = threading.Lock()
 
     def read(self, *, thorough: bool = False) -> Model:
         """See `LiveWeights.digest` for `thorough`."""
-        _check_hooks("every module", vars(nn.modules.module), "_global")
+        shared = nn.modules.module
+        _check_hooks("every module", shared._global_forward_pre_hooks, shared._global_forward_hooks)
         _check_modes()
         tensors: dict[str, torch.Tensor] = {}
         configs: dict[int, PreTrainedConfig] = {}
         named = dict(self._model.named_modules())
         values = Values(named)
         modules = [_describe(name, m, values, tensors, configs) for name, m in named.items()]
-        devices = sorted({tensor.device.type for tensor in tensors.values()})
+        devices = sorted({device.type for device in {t.device for t in tensors.values()}})
         with self._lock:
+            self._tensors = dict(zip(tensors, map(weakref.ref, tensors.values()), strict=True))
             weights = self._weights.digest(tensors, thorough=thorough)
         attention = [config._attn_implementation for config in configs.values()]
         kinds = dict.fromkeys(type(module) for module in named.values())
@@ -69,6 +73,12 @@ class Identity:
             "code": digest(code, held_code(values)).hex(),
         }
         return Model(name_of(self._model), weights, config=config)
+
+    def reread_weights(self) -> str:
+        """Every byte of the tensors that the last reading found."""
+        with self._lock:
+            alive = {name: t for name, ref in self._tensors.items() if (t := ref()) is not None}
+            return self._weights.digest(alive, thorough=True)
 
 
 def name_of(model: nn.Module) -> str | None:
@@ -103,17 +113,18 @@ def _describe(
     configs: dict[int, PreTrainedConfig],
 ) -> object:
     """A module's class and settings, such as an adapter's scaling. Collects what else it holds."""
-    own = vars(module)
-    _check_hooks(name or "the model", own)
+    own, kind = vars(module), type(module).__qualname__
+    if own["_forward_pre_hooks"] or own["_forward_hooks"]:
+        _check_hooks(name or "the model", own["_forward_pre_hooks"], own["_forward_hooks"])
     # It counts its calls, so even a probe would change what the draft computes.
-    if type(module).__name__ == "_MapInputEmbedding":
+    if kind == "_MapInputEmbedding":
         raise UncacheableError("the draft model samples for a target with another vocabulary")
-    if module.training and _drops_out(module):
+    if own["training"] and _drops_out(module):
         raise UncacheableError("the model is in training mode: call model.eval()")
-    settings: dict[str, object] = {"training": module.training}
+    settings: dict[str, object] = {"training": own["training"]}
     if "forward" in own and (kernel := _kernel_of(name, module)):
         settings["forward"] = values.plain(kernel)
-    for key, value in (module._parameters | module._buffers | settings_of(module)).items():
+    for key, value in {**own["_parameters"], **own["_buffers"], **settings_of(module)}.items():
         if type(value) in SCALARS:
             settings[key] = value
         elif isinstance(value, torch.Tensor):
@@ -122,7 +133,7 @@ def _describe(
             configs[id(value)] = value
         else:
             settings[key] = values.plain(value)
-    return name, type(module).__qualname__, settings
+    return name, kind, settings
 
 
 def _kernel_of(name: str, module: nn.Module) -> MethodType | None:
@@ -150,11 +161,10 @@ def _drops_out(module: nn.Module) -> bool:
     return any(isinstance(rate, int | float) and rate > 0 for rate in rates)
 
 
-def _check_hooks(owner: str, holder: Mapping[str, Any], prefix: str = "") -> None:
-    for hooks in (holder[f"{prefix}_forward_pre_hooks"], holder[f"{prefix}_forward_hooks"]):
-        for hook in list(hooks.values()):
-            if not (getattr(hook, "__module__", None) or "").startswith(_OBSERVERS):
-                raise UncacheableError(f"a forward hook on {owner} may change its output")
+def _check_hooks(owner: str, before: Mapping[int, Any], after: Mapping[int, Any]) -> None:
+    for hook in [*before.values(), *after.values()]:
+        if not (getattr(hook, "__module__", None) or "").startswith(_OBSERVERS):
+            raise UncacheableError(f"a forward hook on {owner} may change its output")
 
 
 def _check_modes() -> None:
