@@ -528,6 +528,16 @@ def test_sliding_windows_run_uncached_on_an_older_transformers(store, monkeypatc
     assert "5.19 or later" in handle.last.reason
 
 
+def test_a_window_that_only_the_cache_knows_of_limits_the_prompt(store):
+    """As in a Mistral that was renamed to Llama."""
+    model = tiny(sliding_window=80)
+    handle = kvkeep.attach(model, store)
+    assert [cached(model, handle) for _ in range(2)] == [0, 64]
+    for longer in (text(130), text(140)):
+        assert_same(model.generate(longer, **WITH_LOGITS), plain(model, longer, **WITH_LOGITS))
+    assert "window that the model ignores" in handle.last.reason
+
+
 ROPES = {
     "dynamic": {"factor": 4.0},
     "longrope": {

@@ -28,10 +28,8 @@ class Binding:
     traits: Traits
 
     def check(self, prompts: Prompts, cache: Any) -> None:
-        if prompts.columns - min(prompts.pads) >= self.traits.steady_tokens:
-            raise UncacheableError(
-                f"from {self.traits.steady_tokens} tokens on, RoPE depends on the prompt's length"
-            )
+        if prompts.columns - min(prompts.pads) >= (limit := self.traits.limit).tokens:
+            raise UncacheableError(f"from {limit.tokens} tokens on, {limit.cause}")
         if any(prompts.pads) and not self.traits.takes_padding:
             raise UncacheableError(
                 "the batch is padded, and the model has recurrent or chunked layers"

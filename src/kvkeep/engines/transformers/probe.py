@@ -3,7 +3,7 @@
 import inspect
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -15,13 +15,20 @@ from kvkeep.engines.transformers.prompts import CACHE_ARGUMENTS
 from kvkeep.engines.transformers.reuse import UncacheableError
 
 _HEAD, _WHOLE = 6, 8  # tokens
+_WINDOW_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
+
+
+class Limit(NamedTuple):
+    """From this length on, KV depends on more than the tokens before it."""
+
+    tokens: float
+    cause: str
 
 
 @dataclass(frozen=True)
 class Traits:
     groups: list[Layers]
-    steady_tokens: float
-    """From this length on, RoPE rescales all positions, so KV depends on what follows it."""
+    limit: Limit
     takes_padding: bool
 
     @property
@@ -63,7 +70,7 @@ def probe(model: Any) -> Traits:
 
     chunked = getattr(config, "attention_chunk_size", None)
     padding = not chunked and not any(layers.recurrent for layers in groups)
-    return Traits(groups, _steady_tokens(config), padding)
+    return Traits(groups, min(_rope_limit(config), _window_limit(model, groups)), padding)
 
 
 def _resume(model: Any, tokens: torch.Tensor, groups: list[Layers], head: Any) -> DynamicCache:
@@ -129,7 +136,15 @@ def _run(model: Any, tokens: torch.Tensor, cache: DynamicCache, start: int, stop
         ) from error
 
 
-def _steady_tokens(config: Any) -> float:
+def _window_limit(model: Any, groups: list[Layers]) -> Limit:
+    """A config can give windows to a model that masks none: a pass then sees all its own tokens."""
+    forwards = (inspect.unwrap(kind.forward) for kind in set(map(type, model.modules())))
+    masks = any(_WINDOW_MASKS & getattr(forward, "__globals__", {}).keys() for forward in forwards)
+    windows = [layers.window for layers in groups if layers.window and not masks]
+    return Limit(min(windows, default=math.inf), "the cache has a window that the model ignores")
+
+
+def _rope_limit(config: Any) -> Limit:
     rope = getattr(config, "rope_parameters", None) or {}
     limits = [math.inf]
     for own in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
@@ -137,4 +152,4 @@ def _steady_tokens(config: Any) -> float:
             limits.append(own["original_max_position_embeddings"])
         elif "dynamic" in own.get("rope_type", ""):
             limits.append(config.max_position_embeddings)
-    return min(limits)
+    return Limit(min(limits), "RoPE depends on the prompt's length")
