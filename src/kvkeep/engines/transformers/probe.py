@@ -138,7 +138,7 @@ def _run(model: Any, tokens: torch.Tensor, cache: DynamicCache, start: int, stop
 
 def _window_limit(model: Any, groups: list[Layers]) -> Limit:
     """A config can give windows to a model that masks none: a pass then sees all its own tokens."""
-    forwards = (inspect.unwrap(kind.forward) for kind in set(map(type, model.modules())))
+    forwards = (inspect.unwrap(kind.forward) for kind in {type(m) for m in model.modules()})
     masks = any(_WINDOW_MASKS & getattr(forward, "__globals__", {}).keys() for forward in forwards)
     windows = [layers.window for layers in groups if layers.window and not masks]
     return Limit(min(windows, default=math.inf), "the cache has a window that the model ignores")
