@@ -3,7 +3,8 @@
 `make gpu-check` measures this too. The model has Llama-3-8B's shape and random weights in bf16.
 Times are to the first token, for a stored document and 16 new tokens. The limit is the same call
 with the document's KV already on the GPU, plus one plain copy of that KV from pinned memory.
-The store has `wait=True`, so that it loads even from a disk that is slower than the prefill.
+The store's memory is already backed, and it has `wait=True`, so that it loads even from a disk
+that is slower than the prefill.
 """
 
 import copy
@@ -72,6 +73,7 @@ def _cells(model: torch.nn.Module, length: int, link: float) -> list[Cell]:
                 raise AssertionError(f"of {length} tokens: {handle.last}")
             return ms
 
+        store.prepare(2 * size)
         first_token(model, first)
         memory, disk = (median(warm(from_disk=d) for _ in range(_ROUNDS)) for d in (False, True))
     limit = {"KV at hand, and a copy": at_hand + size / link / 1e6}

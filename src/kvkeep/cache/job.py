@@ -115,9 +115,11 @@ def block_table(blocks: Any) -> Ints:
     return table.astype(np.int64)
 
 
-def batched(items: Iterable[T], sizes: Iterable[int], limit: int) -> Iterator[list[T]]:
-    """Consecutive items, in lists of about `limit` bytes."""
-    starts = itertools.accumulate(sizes, initial=0)
+def batched(
+    items: Iterable[T], sizes: Iterable[int], limit: int, taken: int = 0
+) -> Iterator[list[T]]:
+    """Consecutive items, in lists of about `limit` bytes, the first less `taken` bytes."""
+    starts = itertools.accumulate(sizes, initial=taken)
     numbered = zip(items, (start // max(limit, 1) for start in starts), strict=False)
     for _, batch in itertools.groupby(numbered, operator.itemgetter(1)):
         yield [item for item, _ in batch]

@@ -1,5 +1,6 @@
 """One load: from the tiers into the engine's blocks."""
 
+import itertools
 import math
 import time
 from collections.abc import Collection, Sequence
@@ -24,8 +25,7 @@ from kvkeep.tiers.use import Use
 from kvkeep.transfer.mover import Piece
 
 _TRIES = 2  # in each tier, since another entry may hold a block whose first one is lost
-
-_Copies = list[tuple[list[Part], Future[bool]]]
+_LEAST_HEAD_BYTES = 32 << 20  # any less would take no longer than locating it
 
 
 class Load:
@@ -43,6 +43,7 @@ class Load:
         self._leader, self._step, self._bypassed = leader, step, bypassed
         self._stamp = step.stamp()
         self._awaited = any(lane.mover for lane in lanes)  # a prefetch has none
+        self._copies: dict[Future[bool], list[Part]] = {}  # from memory, and not yet confirmed
         self._served: dict[str, list[Part]] = {}
         self._runtime, self._lanes, self._start = runtime, lanes, start
         self._written = {lane: np.zeros(len(lane.keys), bool) for lane in lanes}
@@ -66,26 +67,40 @@ class Load:
     def fetch(self) -> int:
         """The same, without counting it as a hit."""
         self._runtime.begin(self._step)
-        # A failed block shortens the hit, and a shorter hit may need another window or snapshot.
-        while any(plan := self._plan()):
-            in_memory, *slower = plan
-            copies = self._start_copies(in_memory)
-            try:
+        try:
+            self._start_copies(self._head())
+            # A failed block shortens the hit, and a shorter one may need another window or state.
+            while any(plan := self._plan()) or self._copies:
+                in_memory, *slower = plan
+                self._start_copies(in_memory)
                 for source, parts in zip(self._runtime.sources, slower, strict=False):
                     self._read(source, parts)
-            finally:
-                wait([copy for _, copy in copies])
-            self._confirm(copies)
-            if self._longest_hit(self._valid) >= self._length:
-                break
+                self._confirm()
+                if self._longest_hit(self._valid) >= self._length:
+                    break
+        finally:
+            wait(self._copies)
         self._zero_the_rest()
         if self._length:
             self._runtime.touch(self._step.head(self._length))
         return self._length
 
+    def _head(self) -> list[Part]:
+        """What a long load can begin with, while the rest is being located."""
+        (lane, *others), memory = self._lanes, self._runtime.memory
+        if others or lane.group.kind.reach is not None:
+            return []  # what is needed depends on where the hit ends
+        sought = self._sought(memory.name, lane, self._valid[lane])
+        if (blocks := int(sought.sum()) // 4) * lane.group.block_bytes < _LEAST_HEAD_BYTES:
+            return []
+        sought[self._start // lane.group.block_tokens + blocks :] = False
+        return parts_in(memory, lane, sought)
+
     def _plan(self) -> list[list[Part]]:
         """Sets the longest length that still looks possible, and returns what it lacks, by tier."""
         runtime, reachable = self._runtime, {lane: v.copy() for lane, v in self._valid.items()}
+        for part in itertools.chain.from_iterable(self._copies.values()):
+            reachable[part.lane][part.span] = True
         found = [self._find(tier, reachable) for tier in (runtime.memory, runtime.disk)]
         self._length = self._longest_hit(reachable)
         remote = runtime.remote
@@ -127,17 +142,16 @@ class Load:
             reachable[lane] |= search.found & search.sought
         return parts
 
-    def _start_copies(self, parts: list[Part]) -> _Copies:
-        copiers, copies = self._runtime.copiers, []
+    def _start_copies(self, parts: list[Part]) -> None:
+        copiers = self._runtime.copiers
         for lane in self._lanes:
             if own := [part for part in parts if part.lane is lane]:
                 sizes = [len(part) * lane.group.block_bytes for part in own]
                 for batch in batched(own, sizes, lane.batch_bytes(sum(sizes), copiers.count)):
-                    copies.append((batch, copiers.submit(self._copy, batch, urgent=True)))
+                    self._copies[copiers.submit(self._copy, batch, urgent=True)] = batch
         for part in parts:
             self._written[part.lane][part.span] = True
             self._tries[self._runtime.memory.name, part.lane][part.span] -= 1
-        return copies
 
     def _copy(self, parts: list[Part]) -> bool:
         try:
@@ -147,15 +161,15 @@ class Load:
         parts[0].lane.scatter(pieces)
         return True
 
-    def _confirm(self, copies: _Copies) -> None:
-        ids = [part.slot.id for parts, _ in copies for part in parts]
-        surviving = self._runtime.memory.surviving(ids)
-        served = self._served.setdefault(self._runtime.memory.name, [])
-        for parts, copy in copies:
-            for part in parts if copy.result() else ():
-                if part.slot.id in surviving:
-                    self._valid[part.lane][part.span] = True
-                    served.append(part)
+    def _confirm(self) -> None:
+        wait(self._copies)
+        copied = [part for copy, parts in self._copies.items() if copy.result() for part in parts]
+        self._copies.clear()
+        surviving = self._runtime.memory.surviving([part.slot.id for part in copied])
+        for part in copied:
+            if part.slot.id in surviving:
+                self._valid[part.lane][part.span] = True
+                self._served.setdefault(self._runtime.memory.name, []).append(part)
 
     def _read(self, source: Source, parts: list[Part]) -> None:
         if not parts:

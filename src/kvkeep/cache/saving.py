@@ -22,8 +22,8 @@ from kvkeep.metrics.events import Reason
 from kvkeep.tiers.entry import Slot
 from kvkeep.transfer.mover import Piece
 
-# A wave is reserved in one transaction, and published in one. The first is small, to start soon.
-_FIRST_WAVE_BYTES, _WAVE_BYTES = 64 << 20, 256 << 20
+# A wave is reserved in one transaction, and published in one. The first is half, to start soon.
+_WAVE_BYTES = 256 << 20
 
 # A slow disk holds the engine's blocks for this long at most; then the rest is dropped.
 _GRACE_SECONDS = 5.0
@@ -99,7 +99,8 @@ class Save:
             wait_left = max(self._deadline - time.monotonic(), _GRACE_SECONDS)
             use = use._replace(insists=False, hold_until=time.time_ns() + int(wait_left * 1e9))
         previous: _Copies = []
-        for wave in _waves(packs):
+        sizes = (pack.entry.size for pack in packs)
+        for wave in batched(packs, sizes, _WAVE_BYTES, taken=_WAVE_BYTES // 2):
             slots = memory.reserve([pack.entry for pack in wave], use)
             if slots is None and not self._to_disk:
                 self._runtime.write_behind.drop(self._ticket)
@@ -217,17 +218,6 @@ class Save:
             self._runtime.faults.report("cannot copy blocks out of the engine", error)
             return False
         return True
-
-
-def _waves(packs: list[Pack]) -> Iterator[list[Pack]]:
-    wave: list[Pack] = []
-    size, limit = 0, _FIRST_WAVE_BYTES
-    for pack in packs:
-        wave.append(pack)
-        size += pack.entry.size
-        if size >= limit or pack is packs[-1]:
-            yield wave
-            wave, size, limit = [], 0, min(2 * limit, _WAVE_BYTES)
 
 
 def _after_writes(runtime: Runtime, placed: list[Slot], _: object) -> None:

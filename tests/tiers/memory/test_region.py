@@ -7,7 +7,8 @@ def test_closing_undoes_a_registration_that_is_still_under_way():
     region, registered = Region(2 * CHUNK), []
     closer = threading.Thread(target=region.close)
 
-    def pin(address, size):
+    def pin(memory):
+        address = memory.ctypes.data
         closer.start()
         closer.join(0.1)
         registered.append(address)

@@ -41,7 +41,9 @@ class Session:
     def run(self, sql: str, *values: object) -> Any:
         """The JSON value that the statement selects, if any."""
         bound = [json.dumps(v) if isinstance(v, list) else v for v in values]
-        row = self._connection.execute(sql, bound).fetchone()
+        # Python 3.12, up to 3.12.3, warns of numbered parameters unless they are given by name.
+        named = "?1" in sql and {str(number): v for number, v in enumerate(bound, start=1)}
+        row = self._connection.execute(sql, named or bound).fetchone()
         return row and json.loads(row[0])
 
     def append(self, table: str, most: int, rows: list[Any]) -> None:
