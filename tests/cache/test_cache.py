@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvkeep import Kind, Model
+from kvkeep.cache import loading
 from kvkeep.cache.job import NO_BLOCK, Blocks
 from kvkeep.identity.chain import Chain
 from kvkeep.layout.pages import Pages
@@ -73,6 +74,35 @@ def test_a_load_leaves_what_the_engine_has(open_store):
     assert [cache.lookup(CHAIN, start) for start in (0, 12, 16, 32)] == [0, 12, 24, 32]
     assert cache.load(CHAIN, [pool.at(range(20, 36))], start=20).result() == 24
     assert pool.holds(range(23, 27)) == [23, 24, 5, 26]
+
+
+def test_a_hit_goes_on_wherever_the_tiers_take_turns(open_store):
+    pool = Pool(Kind.full())
+    tiers = [open_store(**{off: 0}).open(MODEL, [pool.group]) for off in ("disk", "memory")]
+    for first in (0, 2, 4, 6, 8, 12):
+        tiers[first // 2 % 2].save(CHAIN, [pool.at([NO_BLOCK] * first + [1, 2])]).result()
+    cache = open_store().open(MODEL, [pool.group])
+    assert [cache.lookup(CHAIN, start) for start in (0, 8, 40, 48)] == [40, 40, 40, 56]
+
+
+@pytest.mark.parametrize(
+    ("lacking", "start", "length", "holds"),
+    [
+        (15, 0, 60, [-1, *range(1, 15), 35]),
+        (1, 8, 64, [20, 21, *range(2, 16)]),
+        (1, 0, 4, [-1, 21, 0, 0, *range(24, 36)]),
+    ],
+)
+def test_a_long_load_that_starts_before_it_knows_its_length(
+    open_store, monkeypatch, lacking, start, length, holds
+):
+    monkeypatch.setattr(loading, "_LEAST_HEAD_BYTES", 1)
+    pool = Pool(Kind.full())
+    pool.memory[0] = -1  # so that it differs from a zeroed block
+    cache = open_store().open(MODEL, [pool.group])
+    cache.save(CHAIN, [pool.at(NO_BLOCK if n == lacking else n for n in range(16))]).result()
+    assert cache.load(CHAIN, [pool.at(range(20, 36))], start).result() == length
+    assert pool.holds(range(20, 36)) == holds
 
 
 def test_replicated_groups_are_stored_once_for_all_ranks(open_store):
