@@ -5,6 +5,10 @@ load finds nothing in memory or the page cache. The peers are LMCache's `fs_nati
 `file` back end of SGLang 0.5.23 at its best page size, 64. Neither checksums, and their saves end
 in the page cache, while kvkeep's end on the device. The limit is direct I/O on one allocated file,
 which is faster than any write to new files. It and SGLang move 512 MiB at most.
+
+Saves miss where twice a peer's speed into the page cache is near or past what the device takes in
+new files, which their profiles give. The device also idles until the first entry has been copied
+and checksummed, and a short load until it has been located.
 """
 
 import tempfile

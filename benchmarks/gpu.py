@@ -4,7 +4,8 @@
 limit is one plain copy to or from pinned memory, and the goal is 90% of it. With small blocks, the
 goal is also twice the speed of a loop that makes one such copy for each block of each layer.
 Saves and loads are whole calls, from the list of tokens on. "Copies alone" leaves out their keys,
-the index and the policy.
+the index and the policy. That work is serial Python and SQLite (the stages `caller`, `save` and
+`load`), and takes about as long as the link needs for these prompts: it is why whole calls miss.
 
 From disk, the limit is the slower of the device and the link, which only a pipeline can come near.
 The decode loop replays a CUDA graph of small matrix products over the weights of a 1B or an 8B

@@ -13,6 +13,10 @@ copy that the benchmark supplies. That shows what is within reach, but no user c
 A store that has just opened touches its memory for the first time, which the peers did before they
 were timed. Beside writes, 100 prompts of 256 tokens of SmolLM2's KV are loaded one by one, each
 just after a save of that size has been submitted.
+
+Two costs lie behind the misses. Each call spends a few ms in Python and SQLite on keys, the index
+and the policy (the stages `caller`, `save` and `load`), which is longer than a short prompt takes
+to copy. And the kernel must zero new memory before its first use.
 """
 
 from benchmarks import peers
