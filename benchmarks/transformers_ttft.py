@@ -25,7 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCUMENT_TOKENS, QUESTION_TOKENS = sized(4096, 64), 16
 WARM_ROUNDS = sized(5, 1)
 # By the prompt's length. A miss adds a fixed time, so short prompts are the harder case.
-MISS_ROUNDS = sized({64: 8, 256: 6, 1024: 2}, {32: 1})
+MISS_ROUNDS = sized({64: 8, 256: 6, 1024: 3}, {32: 1})
 
 
 class FirstToken(BaseStreamer):

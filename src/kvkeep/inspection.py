@@ -125,7 +125,7 @@ class Inspection:
         else:
             with closing(with_the_remote):
                 freed = clear(with_the_remote, model, salt, unused_for)
-        self._require_disk()
+        self._runtime.disk.require_open()
         return freed
 
     def without_tenants(self) -> list[str]:
@@ -136,7 +136,7 @@ class Inspection:
 
     def check(self, *, fix: bool, advance: Callable[[int], object]) -> Findings:
         self._runtime.flush()  # waits for a lost ledger to be rebuilt
-        self._require_disk()
+        self._runtime.disk.require_open()
         disk = self._runtime.disk
         return check(disk, fix=fix, advance=advance) if disk else Findings()
 
@@ -151,11 +151,6 @@ class Inspection:
 
     def __exit__(self, *_: object) -> None:
         self._runtime.close()
-
-    def _require_disk(self) -> None:
-        disk = self._runtime.disk
-        if not disk and any(disk.folder.scan()):
-            raise OSError(f"the disk tier in {disk.folder.path} does not open")
 
     def _snapshot(self) -> Snapshot:
         known, usage = self._runtime.journal.models(), []

@@ -111,7 +111,7 @@ class Store:
     def clear(self, model: str | None = None, salt: Salt = None) -> None:
         """Removes every entry, or those of a model's name or a tenant's salt, from every tier.
 
-        Other files in the folder stay. Raises OSError if the remote could not be cleared.
+        Other files in the folder stay. Raises OSError if the disk or the remote keeps some.
         """
         clear(self._runtime(), model, salt)
 

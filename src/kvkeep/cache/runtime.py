@@ -193,6 +193,8 @@ class Runtime:
                 freed[self.remote.name] = self.remote.clear(model, namespaces, selection.tenant)
         finally:
             freed |= {tier.name: tier.clear(selection) for tier in (self.disk, self.memory) if tier}
+        if self.disk.wanted:
+            self.disk.require_open()
         return freed
 
     def close(self) -> None:

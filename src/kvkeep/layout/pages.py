@@ -25,7 +25,7 @@ class Pages:
     """
 
     def __init__(self, layers: Layers, block_axis: int = 0) -> None:
-        views: dict[object, torch.Tensor] = {}
+        views: dict[object, tuple[int, torch.Tensor]] = {}
         members = []
         self._addresses: list[tuple[object, torch.Tensor, int]] = []
         for name, place, tensor in _tensors(layers):
@@ -41,14 +41,13 @@ class Pages:
             if tensor.device.type in _ADDRESSABLE:
                 self._addresses.append((name, tensor, tensor.data_ptr()))
             # Layers that share a tensor store it once.
-            alias = _alias(view)
-            views.setdefault(alias, view)
-            shared_with = list(views).index(alias)
+            shared_with, _ = views.setdefault(_alias(view), (len(views), view))
             members.append((str(name), place, shared_with, str(view.dtype), view.shape[1:], axes))
         if not views:
             raise ValueError("layers holds no tensor: pass the engine's KV memory")
         # Parts of one shape lie together, so that one call copies them all.
-        self.parts = sorted(views.values(), key=lambda part: (str(part.dtype), part.shape[1:]))
+        parts = (view for _, view in views.values())
+        self.parts = sorted(parts, key=lambda part: (str(part.dtype), part.shape[1:]))
         self.block_bytes = sum(map(block_bytes_of, self.parts))
         self.signature = digest("pages", members).hex()
 

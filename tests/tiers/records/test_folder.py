@@ -50,7 +50,9 @@ def test_the_disk_is_one_releases_until_its_last_process_ends(
     Engine(old).save(FIRST)
     old.flush()
     with next_release():
-        new = Engine(open_store())
+        new = Engine(store := open_store())
+        with pytest.raises(OSError, match="does not open"):
+            store.clear()
         with Inspection(folder) as inspection, pytest.raises(OSError, match="does not open"):
             inspection.clear()
     assert "another release of kvkeep is using" in caplog.text

@@ -167,6 +167,11 @@ class DiskTier(Tier):
             self.folder.recycle(any_format=True)
         return freed
 
+    def require_open(self) -> None:
+        """Raises OSError if there are entries which this process cannot reach."""
+        if not self and any(self.folder.scan()):
+            raise OSError(f"the disk tier in {self.folder.path} does not open")
+
     def ledger_problem(self) -> str | None:
         try:
             return self._index.problem() if self._index else None
