@@ -43,6 +43,9 @@ def test_a_file_from_windows_is_read(settings_file, encoding):
         ('[kvkeep]\ndisk = "20GB"', "under no heading"),
         ('ttl = "1e99"', "like '30s'"),
         ('ttl = "300 years"', "up to '100y'"),
+        ('ttl = "1M"', "like '30m'"),
+        ("ttl = 30", "like '30m'"),
+        ("disk = 5000", "has no unit"),
         ('colour = "red"', "there are dir, memory"),
     ],
 )

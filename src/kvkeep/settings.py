@@ -15,7 +15,7 @@ from typing import Any
 import humanfriendly
 import platformdirs
 
-from kvkeep.units import parse_seconds, parse_size
+from kvkeep.units import parse_age, parse_size
 
 log = logging.getLogger("kvkeep")
 
@@ -89,7 +89,12 @@ def _from_file() -> dict[str, tuple[str, object]]:
         if isinstance(value, dict):
             raise ValueError(f"[{name}] in {path}: settings go under no heading")
         _check_name(name.lower(), f"{name} in {path}")
-    return {name.lower(): (f"{name} in {path}", value) for name, value in table.items()}
+    return {name.lower(): (f"{name} in {path}", _typed(value)) for name, value in table.items()}
+
+
+def _typed(value: object) -> object:
+    """A number in a file is text that a person typed, and may lack its unit."""
+    return str(value) if type(value) in (int, float) else value
 
 
 def _from_variables() -> dict[str, tuple[str, object]]:
@@ -185,7 +190,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "key": _key,
     "policy": _policy,
     "write_limit": parse_size,
-    "ttl": lambda value: parse_seconds(value) or None,
+    "ttl": lambda value: parse_age(value) or None,
     "wait": _switch,
     "compress": _when,
     "disable": _switch,

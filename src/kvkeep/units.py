@@ -10,7 +10,7 @@ LONGEST_TIME = "100y"
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"
 _SIZE = re.compile(rf"({_NUMBER})\s*([kmgtp]i?)?(?:b|bytes?)?")
 _TIME = re.compile(rf"{_NUMBER}\s*[a-z]*")
-_SIZES = range(4096, 2**62)
+_SIZES, _LEAST_BARE_SIZE = range(4096, 2**62), 1_000_000
 
 
 def parse_size(value: object) -> int:
@@ -20,11 +20,22 @@ def parse_size(value: object) -> int:
     size: int = humanfriendly.parse_size(f"{typed[1]} {typed[2] or ''}b") if typed else -1
     if not (typed and float(typed[1]) == 0) and size not in _SIZES:
         raise ValueError(f"{value!r} is not a usable size: write one like '20GiB'")
+    # Other caches count in GB, and a budget that is too small by mistake evicts everything.
+    if isinstance(value, str) and value.strip()[-1].isdigit() and 0 < size < _LEAST_BARE_SIZE:
+        raise ValueError(f"{value!r} has no unit, so it would be bytes: write one like '20GiB'")
     return size
 
 
 def format_size(size: int) -> str:
     return str(humanfriendly.format_size(size, binary=True))
+
+
+def parse_age(value: object) -> float:
+    """Seconds after which entries go, where one who meant days or a month would lose them all."""
+    seconds = parse_seconds(value)
+    if isinstance(value, str) and seconds and value.strip()[-1] in "0123456789M":
+        raise ValueError(f"{value!r} is not clear as an age: write one like '30m', '12h' or '7d'")
+    return seconds
 
 
 def parse_seconds(value: object, most: str = LONGEST_TIME) -> float:

@@ -196,7 +196,7 @@ class Scenarios:
         served(start(), PROMPT)
         budget = 2 * sum(path.stat().st_size for path in entries())
         monkeypatch.setenv("KVKEEP_DIR", str(tmp_path / "small"))
-        monkeypatch.setenv("KVKEEP_DISK", str(budget))
+        monkeypatch.setenv("KVKEEP_DISK", f"{budget}B")
         replicas = [start() for _ in range(3)]
         for seed, replica in enumerate(replicas):
             served(replica, prompt(seed, 900))

@@ -12,7 +12,7 @@ def test_a_warmed_file_hits_on_its_first_question(cli, model, manual, folder, mo
     (warmed,) = cli("warm", "--model", model, manual.parent, "--pin", "--json")
     assert warmed["stored_tokens"] == warmed["pinned_tokens"] == 128
     monkeypatch.setenv("KVKEEP_DIR", str(folder))
-    monkeypatch.setenv("KVKEEP_TTL", "0.001")  # which only a pin survives
+    monkeypatch.setenv("KVKEEP_TTL", "1ms")  # which only a pin survives
     argv = ["--model", model, "--prompt-file", manual, "Why?", "--max-new-tokens", 1, "--json"]
     answer = CliRunner().invoke(main, ["generate", *map(str, argv)])
     assert json.loads(answer.stdout)["cached_tokens"] == 128

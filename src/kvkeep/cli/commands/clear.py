@@ -14,16 +14,15 @@ from kvkeep.cli.common import (
     require_model,
 )
 from kvkeep.cli.display import line, nothing_stored, show
-from kvkeep.units import format_size, parse_seconds
+from kvkeep.units import format_size, parse_age
 
 
 def _age(_: object, __: object, text: str | None) -> float | None:
     if text is None:
         return None
-    # A bare number would be seconds, and 1M a minute: who meant days or a month would lose all.
-    if text.strip()[-1:].isalpha() and not text.strip().endswith("M"):
-        with suppress(ValueError):
-            return parse_seconds(text)
+    with suppress(ValueError):
+        if text.strip()[-1:].isalpha():
+            return parse_age(text)
     raise click.BadParameter(f"{text!r} is not an age: write one like 30m, 12h or 7d")
 
 

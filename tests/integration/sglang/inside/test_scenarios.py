@@ -45,7 +45,7 @@ def test_commands_make_the_keys_that_sglang_does(salt):
 
 
 def test_a_pinned_prefix_stays(monkeypatch):
-    monkeypatch.setenv("KVKEEP_TTL", "0.001")
+    monkeypatch.setenv("KVKEEP_TTL", "1ms")
     engine = Engine()
     engine.store.flush()
     with Inspection() as inspection:
