@@ -45,6 +45,21 @@ def hang(monkeypatch):
 
 
 @pytest.mark.parametrize("call", ["get", "read"])
+def test_any_error_of_a_back_end_is_a_miss(open_, monkeypatch, caplog, call):
+    def fail(*_):
+        raise RuntimeError("the password is hunter2")
+
+    saved(open_(), tokens := prompt(1, 20))
+    store = open_()
+    with monkeypatch.context() as broken:
+        for name in (call, "connect"):
+            broken.setattr(SharedFolder, name, fail)
+        assert Engine(store).load(tokens) == 0
+    assert "raised RuntimeError" in caplog.text and "hunter2" not in caplog.text
+    wait_for(lambda: Engine(store).load(tokens) == 20)
+
+
+@pytest.mark.parametrize("call", ["get", "read"])
 def test_a_hung_remote_is_a_miss_and_is_used_again(open_, shared, hang, caplog, call):
     tokens = prompt(1, 20)
     saved(open_(), tokens)

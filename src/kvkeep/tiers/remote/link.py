@@ -42,7 +42,7 @@ class Link:
         # Apart, so that no lookup queues behind the upkeep of a long chain.
         self._callers, self._chores = Workers("ask", _CALLS_AT_ONCE), Workers("upkeep", 16)
         try:
-            self._callers.submit(self.backend.connect).result(self.timeout)
+            self._callers.submit(_plugged_in, self.backend.connect).result(self.timeout)
         except RefusedError as error:
             self.close()
             raise ValueError(f"remote: {self.address}: {error}") from None
@@ -58,7 +58,7 @@ class Link:
         if not self.up:
             raise ConnectionError(f"{self.address} is down")
         try:
-            return task(*args)
+            return _plugged_in(task, *args)
         except RefusedError as error:  # if it is full or read-only, reads still work
             self._faults.report("the remote refuses a request", f"{self.address}: {error}")
             raise
@@ -145,7 +145,7 @@ class Link:
         while not self._closed.wait(pause):
             pause, started = _RETRY_EVERY, time.monotonic()
             try:
-                self.backend.connect()
+                _plugged_in(self.backend.connect)
             except RefusedError as error:  # the first warning said only that it was down
                 if not refused:
                     self._faults.report("the remote denies access", f"{self.address}: {error}")
@@ -157,3 +157,13 @@ class Link:
                     self.up, self._up_since = not self._closed.is_set(), now
                     log.info("kvkeep: %s answers again", self.address)
                     return
+
+
+def _plugged_in(task: Callable[..., R], *args: object) -> R:
+    """Another package's back end may let its client's errors out, whose text may hold a secret."""
+    try:
+        return task(*args)
+    except OSError:
+        raise
+    except Exception as error:
+        raise ConnectionError(f"its back end raised {type(error).__name__}") from error
