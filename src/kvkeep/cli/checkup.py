@@ -150,7 +150,8 @@ def _remote(url: str) -> Finding:
                 return Finding("remote", "ok", f"{link.address} answers")
     except ValueError as error:
         detail = str(error).removeprefix("remote: ")
-        return Finding("remote", "error", detail, "correct KVKEEP_REMOTE, or its credentials")
+        remedy = "" if "pip install" in detail else "correct KVKEEP_REMOTE, or its credentials"
+        return Finding("remote", "error", detail, remedy)
     remedy = "start its server, or check the address and the network"
     return Finding("remote", "error", f"{link.address} does not answer", remedy)
 

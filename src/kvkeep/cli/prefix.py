@@ -25,8 +25,8 @@ tokenizer_option = click.option(
 )
 
 
-def read_texts(files: Iterable[object]) -> dict[str, str]:
-    texts = {file: read_file(file) for file in map(str, files)}
+def read_texts(files: Iterable[object], role: str) -> dict[str, str]:
+    texts = {file: read_file(file, verbatim=role == "raw") for file in map(str, files)}
     for file, text in texts.items():
         if not text:
             raise click.ClickException(f"{file!r} is empty")

@@ -72,7 +72,7 @@ def test_keys_that_an_engine_made_are_not_called_a_miss(explain, store):
     assert explain("served", "--token-ids", PROMPT) == (None, None)
 
 
-def test_what_generate_stored_is_found(explain, folder, model, tmp_path):
+def test_what_generate_stored_is_found(cli, explain, folder, model, tmp_path):
     file = tmp_path / "document.txt"
     file.write_text(DOCUMENT.replace("\n", "\r\n"), encoding="utf-8-sig")
 
@@ -86,6 +86,7 @@ def test_what_generate_stored_is_found(explain, folder, model, tmp_path):
     assert explain(model, "--prompt-file", file, "What is this?") == (224, None)
     assert explain(model, "--raw", f"<{DOCUMENT}\nWhat is this?>") == (224, None)
     assert explain(model, "--raw", "--prompt-file", file) == (0, "never_seen")
+    assert "CRLF" in cli("explain", "--model", model, "--raw", "--prompt-file", file)
     assert explain(model, "--prompt-file", file, "Who wrote it?") == (208, "diverged")
     assert generate("Who wrote it?") == 208
 

@@ -50,7 +50,7 @@ def pin(
     elif model is None:
         raise click.UsageError("a pin needs --model: `kvkeep ls` lists the models")
     else:
-        texts, prefixes, pins = read_texts(files), Prefixes(tokenizer or model, role), []
+        texts, prefixes, pins = read_texts(files, role), Prefixes(tokenizer or model, role), []
         for file, text in texts.items():
             with unpinning_on_error(folder, file):
                 pins.append(pin_tokens(folder, model, prefixes.tokens(text), file, salt or None))

@@ -60,7 +60,7 @@ def warm(
     """
     if salt and not url:
         raise click.UsageError("only servers have tenants: give --url with --salt")
-    if not (texts := read_texts(_files(paths))):
+    if not (texts := read_texts(_files(paths), role)):
         raise click.ClickException("there are no files to warm")
     with one_line_errors("use the server"):
         server = Server(url, api_key, model) if url else None
