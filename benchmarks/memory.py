@@ -7,8 +7,10 @@ the better of two kinds of `memcpy`, on as many threads as kvkeep copies with.
 
 The peer is LMCache 0.5.6: its server, driven by the adapters of its vLLM connector, with an empty
 pool. It stores nothing under 256 tokens, and is given the hybrid as full attention: each contender
-is credited with the bytes that it moves. "Lent a copier" is its in-process engine with a one-pass
-copy that the benchmark supplies. That shows what is within reach, but no user can run it.
+is credited with the bytes that it moves. On a CPU it copies with torch, not with its CUDA kernels.
+"Lent a copier" is its in-process engine with a one-pass copy that the benchmark supplies. That
+shows how much of the gap is the copy, but no user can run it. In the headline, a peer has the
+better of two contests.
 
 A store that has just opened touches its memory for the first time, which the peers did before they
 were timed. Beside writes, 100 prompts of 256 tokens of SmolLM2's KV are loaded one by one, each

@@ -35,9 +35,19 @@ medians. Settings are the defaults but for budgets, checksums are on, and a save
 bytes are then loaded and compared.
 
 Unless a table gives another, the goal is twice the best peer, or 85% of the hardware's limit.
-{met} of {judged} cells meet their goal, and the others are in **bold**. The profile of a miss is
-that of its median round, in ms: the time on the clock, the CPU time of each stage's threads, and
-the time for which the device was busy.
+A limit is a plain program's speed in the same run, so a contender can pass it. Of {against} cells
+with a peer or a limit, {met} meet their goal. Misses are in **bold**, and each has the profile of
+its middle round, in ms: the clock's time, each stage's CPU time, and how long the disk was busy.
+
+| Stage | Its threads |
+| --- | --- |
+| `caller` | Hash the tokens and look them up; in Transformers, also run the model |
+| `save`, `load` | Plan the work, and keep the index and the policy |
+| `copy` | Copy blocks, and check those that come from a slower tier |
+| `prepare` | Back new memory |
+| `checksum`, `write-behind`, `write`, `commit` | Seal, admit, write and name files |
+| `read`, `send` | Wait for the disk or a remote |
+| `other`, `server` | Are not kvkeep's: torch's, a client library's, a remote's |
 
 The machine: {hardware}.
 A virtual machine's speed drifts by a third between runs, so only one cell's figures compare."""
@@ -56,9 +66,9 @@ def draw() -> dict[Path, str]:
     methods = benchmarks()
     measured = {name: result for name in methods if (result := results.read(name))}
     cells = [cell for result in measured.values() for cell in result.cells]
-    verdicts = [cell.met for cell in cells if cell.met is not None]
+    verdicts = [cell.met for cell in cells if cell.met is not None and (cell.peers or cell.limits)]
     usual = max(machines := Counter(r.hardware for r in measured.values()), key=machines.get)
-    parts = [_OPENING.format(met=sum(verdicts), judged=len(verdicts), hardware=usual)]
+    parts = [_OPENING.format(met=sum(verdicts), against=len(verdicts), hardware=usual)]
     for name, docstring in methods.items():
         heading, _, method = docstring.partition("\n")
         parts += [f"## {heading.removesuffix('.')} (`{name}`)", method.strip()]

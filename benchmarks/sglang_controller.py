@@ -4,6 +4,9 @@ The same KV through SGLang's own host pool and cache controller, beside its `fil
 includes kvkeep's flush to the device. Warm gets come from kvkeep's memory tier, and from the page
 cache for `file`. Pages are of 64 tokens unless a row says otherwise. For lookups, the goal is the
 peer's speed.
+
+Sets miss as the disk tier's saves do. At 64 tokens, which is one page, a call's fixed cost is all
+that is measured: a transaction of SQLite for a lookup, where `file` needs one `stat`.
 """
 
 import tempfile

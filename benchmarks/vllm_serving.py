@@ -8,6 +8,10 @@ token pays for that reset. Times are to the first token.
 The floor is a hit in that prefix cache, and the goal is half of LMCache's time above it. On a
 prompt of whole blocks, both caches compute one token where vLLM computes a block, so they beat the
 floor, and the goal is LMCache's time. When nothing hits, the memory tier is full and evicting.
+
+Most of each time is the model computing the tokens after the hit. LMCache hits in chunks of 256
+tokens and kvkeep in vLLM's blocks of 128, so where both leave the same tokens, as of 1,900, they
+differ by no more than the noise. vLLM's own offloading needs a GPU, and is not measured.
 """
 
 import itertools
@@ -29,7 +33,7 @@ from benchmarks.workload import drop_page_cache
 
 Servers = Mapping[str, Server]
 
-_WARM, _HEADLINE = sized((130, 1000, 1024, 1900, 2000, 2048), (260,)), 2000
+_WARM = sized((130, 1000, 1024, 1900, 2000, 2048), (260,))
 _ROUNDS, _REPEATS = 3, sized(3, 1)
 _AT_ONCE, _EACH = sized(16, 2), 260
 _USERS, _TURNS, _ANSWER = sized((4, 4, 16), (1, 2, 2))
@@ -61,7 +65,6 @@ def _from_memory(servers: Servers) -> list[Cell]:
     for length in _WARM:
         hit = partial(_first_token, [prompt[:length]] * _REPEATS)
         cells.append(_warm_cell(f"From memory, {length:,} tokens", servers, hit, _ROUNDS))
-        cells[-1].chart = f"vLLM's first token, {length:,} tokens" * (length == _HEADLINE)
     return cells
 
 
@@ -93,7 +96,9 @@ def _first_token(prompts: list[list[int]], name: str, server: Server) -> Figure:
     for prompt in prompts:
         vllm.crowd_out(name, server)
         reply = vllm.ask(server, prompt)
-        times.append(Figure(reply.first_token_ms, f"computed {len(prompt) - reply.cached} tokens"))
+        times.append(
+            Figure(reply.first_token_ms, f"had {len(prompt) - reply.cached} left to compute")
+        )
     return median(times)
 
 
@@ -126,7 +131,8 @@ def _chat(servers: Servers) -> Cell:
     ms = {name: statistics.mean(times) for name, times in samples.items()}
     met = ms[KVKEEP] <= max(ms[LMCACHE] / 2, ms[ALONE] * 1.1)
     goal = "Half of LMCache, or within 10% of the floor"
-    return _cell("Later turns of chats, mean", ms, notes, met=met, goal=goal)
+    chart = "vLLM's first token, in chats"
+    return _cell("Later turns of chats, mean", ms, notes, met=met, goal=goal, chart=chart)
 
 
 def _nothing_hits(servers: Servers) -> Cell:

@@ -32,9 +32,13 @@ class Wide:
 
     def cells(self) -> list[Cell]:
         figures = self._contest(HEADLINE, self.states, _HEADLINE_ROUNDS)
+        # A peer that writes to the page cache can be slowed by so many stores beside it.
+        apart = self._contest(HEADLINE, self.states[:1], _ROUNDS)
         cells = []
         for measure, column in self.columns.items():
             own, beside = figures[measure], {}
+            for peer in own.keys() & {peers.LMCACHE, peers.SGLANG}:
+                own[peer] = max(own[peer], apart[measure][peer])
             if lent := own.pop(peers.LMCACHE_LENT_A_COPIER, None):
                 beside[peers.LMCACHE_LENT_A_COPIER] = lent
             cells += [self._cell(HEADLINE.name, measure, own, beside=beside)]
