@@ -7,8 +7,8 @@ in the page cache, while kvkeep's end on the device. The limit is direct I/O on 
 which is faster than any write to new files. It and SGLang move 512 MiB at most.
 
 Saves miss where twice a peer's speed into the page cache is near or past what the device takes in
-new files, which their profiles give. The device also idles until the first entry has been copied
-and checksummed, and a short load until it has been located.
+new files, which their profiles give. This virtual device takes them more slowly still while the
+cores copy and checksum. It also idles until a save's first entry is sealed, or a load's is located.
 """
 
 import tempfile
