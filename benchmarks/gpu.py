@@ -8,12 +8,12 @@ the index and the policy. That work is serial Python and SQLite (the stages `cal
 `load`), and takes about as long as the link needs for these prompts: it is why whole calls miss.
 
 From disk, the limit is the slower of the device and the link, which only a pipeline can come near.
-The decode loop replays a CUDA graph of small matrix products over the weights of a 1B or an 8B
-model, and reads a result after each step, while saves and loads run without a pause.
+The decode loop replays a CUDA graph of small matrix products over 2 GiB of weights, and reads a
+result after each step, while saves and loads run without a pause.
 """
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -31,10 +31,11 @@ from benchmarks.gpu_rivals import (
     meanwhile,
     peak_memory,
 )
-from benchmarks.limits import Device
+from benchmarks.limits import THREADS, Device
 from benchmarks.report import Cell, progress
 from benchmarks.workload import Workload, drop_page_cache, new_tokens
 from kvkeep import Store
+from kvkeep.workers import Workers
 
 _ROUNDS, _SHARE = 7, 0.9
 _CASES = (
@@ -47,13 +48,13 @@ _CASES = (
 )
 _SMALL_BLOCKS = (cases.SHAPES[1], cases.BLOCKS[0])
 _OWN, _COPIES, _LINK, _LOOP = "kvkeep", "its copies", "pinned copy", "copy loop"
-_STAGING_MIB = 1
+_STAGING_MIB = 80
 
 
 def run() -> list[Cell]:
-    staging = _staging()  # first, while torch has cached no memory
+    staging = _staging()  # first, while the buffers do not yet exist
     grid = [cell for case in _CASES for cell in _one_way(case)]
-    return [*grid, _both_ways(), _from_disk(), *map(_beside_decoding, (2, 16)), staging]
+    return [*grid, _both_ways(), _from_disk(), _beside_decoding(), staging]
 
 
 @contextmanager
@@ -70,12 +71,14 @@ def _full_tier(case: Case, workloads: int = 1) -> Iterator[list[tuple[Workload, 
 
 def _one_way(case: Case) -> Iterator[Cell]:
     progress(f"GPU: {case.name}")
-    with _full_tier(case) as [(work, bound)], copies_alone(work) as copies:
-        link = Link(work)
-        turns = {_OWN: bound.round_trip, _COPIES: copies, _LINK: link.round_trip}
+    with _full_tier(case) as [(work, bound)]:
+        link, threads = Link(work), Workers("copy", THREADS)
+        turns = {_OWN: bound.round_trip, _LINK: link.round_trip}
+        turns[_COPIES] = partial(copies_alone, work, link.host, threads)
         if case in _SMALL_BLOCKS:
             turns[_LOOP] = partial(block_loop, work, link.host)
         results = medians(turns, _ROUNDS)
+        threads.stop()
     for name, suffix in ((_OWN, ""), (_COPIES, ", copies alone")):
         for measure, figures in results.items():
             own, loop = figures[name], {_LOOP: figures[_LOOP]} if _LOOP in figures else {}
@@ -125,25 +128,25 @@ def _from_disk() -> Cell:
     return _near_limit("From disk to the GPU", figures[_OWN], {"device or link": limit})
 
 
-def _beside_decoding(gibibytes: int) -> Cell:
+def _beside_decoding() -> Cell:
     with _full_tier(HEADLINE) as [(work, bound)]:
-        loop, link = DecodeLoop(gibibytes), Link(work)
+        loop = DecodeLoop()
 
         def transfer() -> None:  # without `renew` and `verify`, whose kernels would count too
             request = work.requests[0]._replace(tokens=new_tokens(work.length))
             bound.begin_save(request).result()
             bound.load([request])
 
-        def beside(task: Callable[[], None]) -> dict[str, float]:
-            with meanwhile(task):
-                return loop.steps()
+        def beside() -> dict[str, float]:
+            with meanwhile(transfer):
+                figures = loop.steps()
+            work.verify()
+            return figures
 
-        turns = {_OWN: partial(beside, transfer), _LINK: partial(beside, link.there_and_back)}
-        ms = medians(turns | {"alone": loop.steps}, 3, warm_ups=1)["ms"]
-        work.verify()
-    what, own = f"A decode step over {gibibytes} GiB, beside transfers", ms.pop(_OWN)
-    rest = {"beside": {"beside pinned copies": ms.pop(_LINK)}, "less_is_better": True}
-    return Cell(what, "ms", own, {}, ms, "Under 3% slower", own < 1.03 * ms["alone"], **rest)
+        ms = medians({_OWN: beside, "alone": loop.steps}, 5)["ms"]
+    own, goal = ms.pop(_OWN), "Under 3% slower"
+    what, met = "A decode step beside transfers", own < 1.03 * ms["alone"]
+    return Cell(what, "ms", own, limits=ms, goal=goal, met=met, less_is_better=True)
 
 
 def _staging() -> Cell:

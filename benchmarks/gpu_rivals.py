@@ -3,24 +3,22 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 import torch
 
-from benchmarks.contest import Round
 from benchmarks.profiles import Figure, profiled
 from benchmarks.report import sized
 from benchmarks.workload import Workload
 from kvkeep.layout.pages import Pages
-from kvkeep.tiers.memory.region import Region
 from kvkeep.transfer.choice import mover_for
 from kvkeep.transfer.mover import Piece
+from kvkeep.workers import Workers
 
 _MOST_COPIES = sized(8192, 64)  # of the loop, whose speed does not depend on their number
-_MATRIX = sized((4096, 8192), (64, 128))  # 64 MiB
-_MATRICES_TIMED = sized(16_000, 10)
+_WEIGHTS, _STEPS = sized((32, 4096, 8192), (2, 64, 128)), sized(500, 5)
 
 
 def device() -> str:
@@ -48,10 +46,6 @@ class Link:
             "save": self._work.rate(lambda: self.host.copy_(self._device)),
             "load": self._work.rate(lambda: self._device.copy_(self.host)),
         }
-
-    def there_and_back(self) -> None:
-        self.host.copy_(self._device)
-        self._device.copy_(self.host)
 
     def both_ways(self) -> dict[str, float]:
         """Half of the bytes go each way, on two streams."""
@@ -84,35 +78,35 @@ def block_loop(work: Workload, host: torch.Tensor) -> dict[str, float]:
     return {"save": rate(partial(copy, rows, blocks)), "load": rate(partial(copy, blocks, rows))}
 
 
-@contextmanager
-def copies_alone(work: Workload) -> Iterator[Round]:
+def copies_alone(work: Workload, host: torch.Tensor, threads: Workers) -> dict[str, float]:
     """kvkeep's own copies of every block, without keys, an index or a policy around them."""
-    mover, region = mover_for(Pages(work.layers)), Region(work.bytes)
-    if mover.pin:
-        region.pin_with(mover.pin)
-    rows = region.view(0, work.bytes).reshape(len(work.source), -1)
+    mover = mover_for(Pages(work.layers))
+    rows = host.numpy().reshape(len(work.source), -1)
+    step = max(mover.batch_bytes[1] // mover.pages.block_bytes, 1)
 
-    def rate(move: Callable[..., None], blocks: list[int]) -> float:
-        pieces = [Piece(np.array(blocks), rows)]
-        return work.rate(lambda: move(pieces, mover.fence()))
+    def each_batch(move: Callable[..., None], table: np.ndarray) -> None:
+        spans, fence = (slice(at, at + step) for at in range(0, len(rows), step)), mover.fence()
+        for copy in [threads.submit(move, [Piece(table[s], rows[s])], fence) for s in spans]:
+            copy.result()
 
-    def round_trip() -> dict[str, float]:
-        work.renew()
-        saved, loaded = rate(mover.gather, work.source), rate(mover.scatter, work.target)
-        work.verify()
-        return {"save": saved, "load": loaded}
-
-    with closing(region):
-        yield round_trip
+    work.renew()
+    figures = {
+        measure: work.rate(partial(each_batch, move, np.array(table)))
+        for measure, move, table in (
+            ("save", mover.gather, work.source),
+            ("load", mover.scatter, work.target),
+        )
+    }
+    work.verify()
+    return figures
 
 
 class DecodeLoop:
     """Bound by the device's memory, as decoding is."""
 
-    def __init__(self, gibibytes: int) -> None:
-        shape = (sized(16 * gibibytes, 2), *_MATRIX)
-        self._weights = torch.randn(shape, dtype=torch.bfloat16, device=device())
-        self._hidden = self._weights.new_ones((8, _MATRIX[0]))
+    def __init__(self) -> None:
+        self._weights = torch.randn(_WEIGHTS, dtype=torch.bfloat16, device=device())
+        self._hidden = self._weights.new_ones((8, _WEIGHTS[1]))
         self._step = self._compute
         self._compute()  # cuBLAS cannot start inside a capture
         if device() == "cuda":
@@ -122,15 +116,13 @@ class DecodeLoop:
             self._step = graph.replay
 
     def steps(self) -> dict[str, float]:
-        steps = _MATRICES_TIMED // len(self._weights)
-
         def loop() -> None:
-            for _ in range(steps):
+            for _ in range(_STEPS):
                 self._step()
                 self._hidden[0, 0].item()  # as an engine reads its token
 
         profile = profiled(loop)
-        return {"ms": Figure(profile.wall * 1e3 / steps, f"{steps} steps: {profile}")}
+        return {"ms": Figure(profile.wall * 1e3 / _STEPS, f"{_STEPS} steps: {profile}")}
 
     def _compute(self) -> None:
         for weight in self._weights:

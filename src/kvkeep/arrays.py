@@ -12,8 +12,8 @@ Mask = NDArray[np.bool_]
 Keys = NDArray[np.int64]
 """One 128-bit key a row, as two little-endian halves."""
 
-PinMemory = Callable[[Bytes], Callable[[], None]]
-"""Registers host memory with a device, and returns the call that undoes it."""
+PinMemory = Callable[[int, int], Callable[[], None]]
+"""Registers host memory (address, size) with a device, and returns the call that undoes it."""
 
 KEY_BYTES = 16
 FAMILY_BYTES = 4

@@ -7,6 +7,7 @@ from hypothesis import given
 
 from kvkeep.layout.pages import Pages
 from kvkeep.tiers.memory.region import CHUNK, Region
+from kvkeep.transfer import cuda
 from kvkeep.transfer.choice import mover_for
 from kvkeep.transfer.cuda import CudaMover
 from kvkeep.transfer.mover import Piece
@@ -42,17 +43,15 @@ def test_the_kernel_passes_its_proof(engine):
     assert type(engine[0]) is CudaMover
 
 
-@pytest.mark.parametrize(
-    ("path", "pinned"), [(CudaMover, True), (CudaMover, False), (PortableMover, False)]
-)
-@seeded(60)
+@pytest.mark.parametrize("path", [CudaMover, PortableMover])
+@seeded(150)
 @given(layout=layouts())
-def test_any_layout_moves_bit_for_bit(device, path, pinned, layout):
-    check_moves(path, layout, device, pinned)
+def test_any_layout_moves_bit_for_bit(device, path, layout):
+    check_moves(path, layout, device)
 
 
-def test_blocks_of_many_megabytes(device):
-    layers, memory = paged(3, 3, (4 << 20) + 8, device=device)
+def test_blocks_larger_than_the_buffer(device):
+    layers, memory = paged(3, 3, cuda._BUFFER_BYTES // 4 + 8, device=device)
     mover = CudaMover(Pages(layers))
     rows = gather(mover, [2, 0])
     assert np.array_equal(rows, rows_of(memory, [2, 0]))
@@ -93,6 +92,8 @@ def test_a_scatter_waits_for_the_work_before_its_fence(engine):
 def test_a_copy_does_not_wait_for_the_work_after_its_fence(engine):
     mover, memory = engine
     expected = rows_of(memory, [5])
+    for _ in range(cuda._STREAMS):  # a stream's first allocation may wait for the device
+        gather(mover, [0])
     fence = mover.fence()
     torch.cuda._sleep(3 * A_SECOND)
     rows = elsewhere(gather, mover, [5], fence)
@@ -104,7 +105,7 @@ def test_rows_that_span_registered_and_unregistered_memory(engine):
     mover, memory = engine
     region = Region(3 * CHUNK)
     whole = region.view(0, len(region))
-    unpins = [mover.pin(whole[start:][:CHUNK]) for start in (0, CHUNK)]
+    unpins = [mover.pin(whole.ctypes.data + start, CHUNK) for start in (0, CHUNK)]
     try:
         assert torch.from_numpy(whole).is_pinned()
         for edge in (CHUNK, 2 * CHUNK):
@@ -123,7 +124,7 @@ def test_a_failed_registration_leaves_no_error_behind(engine, caplog):
     mover, memory = engine
     whole = Region(CHUNK).view(0, CHUNK)
     caplog.set_level("DEBUG", "kvkeep")
-    unpins = [mover.pin(whole) for _ in range(2)]
+    unpins = [mover.pin(whole.ctypes.data, CHUNK) for _ in range(2)]
     try:
         assert "ALREADY_REGISTERED" in caplog.text
         memory.fill_(7)  # a launch raises whatever error its thread was left with
@@ -133,7 +134,7 @@ def test_a_failed_registration_leaves_no_error_behind(engine, caplog):
             unpin()
 
 
-def test_many_threads_at_once(engine):
+def test_more_threads_than_streams(engine):
     mover, memory = engine
     fence = mover.fence()
 
@@ -157,7 +158,7 @@ def test_copies_and_registrations_beside_a_graph_capture(engine):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         counter.add_(1)
-        unpin = elsewhere(mover.pin, whole)
+        unpin = elsewhere(mover.pin, whole.ctypes.data, CHUNK)
         elsewhere(gather, mover, [5], fence, rows)
         with pytest.raises(RuntimeError, match="CUDA graph"):
             mover.fence()

@@ -1,9 +1,7 @@
 """Random layouts, and the check that every transfer path must pass on them."""
 
 import math
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -108,16 +106,7 @@ def places(pages, memory):
     return np.hstack(columns)
 
 
-@contextmanager
-def pinned_for(mover, memory):
-    unpin = mover.pin(memory)
-    try:
-        yield
-    finally:
-        unpin()
-
-
-def check_moves(path, layout, device="cpu", pinned=False):
+def check_moves(path, layout, device="cpu"):
     """The right bytes move in both directions, and no other byte changes on either side."""
     engine = noise(layout.memory_bytes)
     memory = torch.tensor(engine, device=device)
@@ -132,17 +121,14 @@ def check_moves(path, layout, device="cpu", pinned=False):
             span = slice(end + layout.gap, end + layout.gap + len(blocks) * pages.block_bytes)
             pieces.append(Piece(blocks, host[span].reshape(len(blocks), -1)))
             expected[span], end = engine[place[blocks]].ravel(), span.stop
-    pinning = partial(pinned_for, mover, host) if pinned else nullcontext
-    with pinning():
-        mover.gather(pieces, mover.fence())
+    mover.gather(pieces, mover.fence())
     np.testing.assert_array_equal(host, expected)
     np.testing.assert_array_equal(memory.cpu(), engine)
 
     host[:] = noise(len(host), seed=2)
     for piece in pieces:
         engine[place[piece.blocks]] = piece.rows
-    with pinning():
-        mover.scatter(pieces, mover.fence())
+    mover.scatter(pieces, mover.fence())
     np.testing.assert_array_equal(memory.cpu(), engine)
     np.testing.assert_array_equal(host, noise(len(host), seed=2))
 

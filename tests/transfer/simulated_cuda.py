@@ -3,10 +3,12 @@
 That covers the path's logic and its order of calls, but not CUDA's own behaviour: see tests/gpu.
 """
 
+import ctypes
+import itertools
 import threading
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
-import numpy as np
 import torch
 import triton
 
@@ -20,9 +22,9 @@ _OUT_OF_MEMORY, _NOT_REGISTERED = 2, 713
 class Driver:
     """Stands in for libcuda."""
 
-    def __init__(self):
-        self.registered = {}
-        self.refuses, self.uses_host_pointers = False, True
+    def __init__(self, calls):
+        self.calls, self.registered, self.buffers = calls, {}, []
+        self.refuses = False
         self.thread = threading.local()
 
     def cuMemHostRegister_v2(self, address, size, _flags):  # noqa: N802
@@ -35,8 +37,14 @@ class Driver:
     def cuMemHostUnregister(self, address):  # noqa: N802
         return 0 if self.registered.pop(address.value, None) else _NOT_REGISTERED
 
-    def cuDeviceGetAttribute(self, answer, _attribute, _device):  # noqa: N802
-        answer._obj.value = self.uses_host_pointers
+    def cuMemcpyAsync(self, target, source, size, stream):  # noqa: N802
+        ends = [range(end.value, end.value + size.value) for end in (target, source)]
+        (span,) = (end for end in ends if not any(end.start in own for own in self.buffers))
+        for registered in list(self.registered.values()):
+            if span.start < registered.stop and registered.start < span.stop:
+                assert span[0] in registered and span[-1] in registered, "CUDA refuses this copy"
+        self.calls.append(("copy", stream.value, span))
+        ctypes.memmove(target, source, size.value)
         return 0
 
     def cuThreadExchangeStreamCaptureMode(self, mode):  # noqa: N802
@@ -55,11 +63,10 @@ class Driver:
 
 
 class SimulatedCuda:
-    def __init__(self, monkeypatch, tile):
-        self.driver, self.capturing = Driver(), False
+    def __init__(self, monkeypatch, buffer_bytes):
         self.calls = []
-        """What was done, in order: (what, on which stream)."""
-        self.bounces = []
+        """What was done, in order: (what, on which stream, with which host addresses)."""
+        self.driver, self.capturing, handles = Driver(self.calls), False, itertools.count(1)
         self._thread = threading.local()
         simulation = self
 
@@ -68,29 +75,33 @@ class SimulatedCuda:
                 assert blocking
 
             def record(self, stream):
-                self.stream = stream
+                self.stream = getattr(stream, "cuda_stream", stream)
 
             def synchronize(self):
                 assert simulation.driver.thread.mode == cuda_driver._RELAXED
-                simulation.calls.append(("wait", self.stream))
+                simulation.calls.append(("wait", self.stream, None))
+
+        def side_stream(device, make=cuda._side_stream):
+            stream, buffer = make(device)
+            self.driver.buffers.append(range(buffer.data_ptr(), buffer.data_ptr() + len(buffer)))
+            return stream, buffer
 
         with monkeypatch.context() as interpreted:
             interpreted.setenv("TRITON_INTERPRET", "1")
             kernel = triton.jit(kernels._move.fn)
-        kernel.add_pre_run_hook(self._launched)
+        kernel.add_pre_run_hook(lambda *_: self.calls.append(("launch", self._stream(), None)))
         for owner, name, value in [
             (kernels, "_move", kernel),
-            (kernels, "_TILE", tile),
-            (kernels, "_LONGEST_SEGMENT", tile // 4),
-            (cuda, "_pinned", self._pinned),
-            (cuda, "_side_stream", lambda _, gather: "out" if gather else "in"),
+            (cuda, "_BUFFER_BYTES", buffer_bytes),
+            (cuda, "_channels", {}),
+            (cuda, "_side_stream", side_stream),
             (cuda_driver, "_library", lambda: self.driver),
             (cuda_driver, "_primary_context", cuda_driver._primary_context.__wrapped__),
-            (cuda_driver, "reaches_pinned_memory", cuda_driver.reaches_pinned_memory.__wrapped__),
             (pinning, "_faults", Faults(Recorder())),
             (choice, "_kernel_path", lambda _: cuda.CudaMover),
             (choice, "_proven", {}),
             (torch.cuda, "Event", Event),
+            (torch.cuda, "Stream", lambda *_, **__: SimpleNamespace(cuda_stream=next(handles))),
             (torch.cuda, "device", nullcontext),
             (torch.cuda, "stream", self._on),
             (torch.cuda, "current_stream", self._stream),
@@ -103,21 +114,8 @@ class SimulatedCuda:
 
     @contextmanager
     def _on(self, stream):
-        outer, self._thread.stream = self._stream(), stream
+        outer, self._thread.stream = self._stream(), stream.cuda_stream
         try:
             yield
         finally:
             self._thread.stream = outer
-
-    def _pinned(self, shape):
-        self.bounces.append(rows := np.empty(shape, np.uint8))
-        return rows
-
-    def _launched(self, places, table, *_, **__):
-        reachable = [range(r.ctypes.data, r.ctypes.data + r.nbytes) for r in list(self.bounces)]
-        if self.driver.uses_host_pointers:
-            reachable += list(self.driver.registered.values())
-        for start in places[:, 1].tolist():
-            for address in (start, start + int(table[:, 3].sum()) - 1):
-                assert any(address in own for own in reachable), "the GPU cannot reach this memory"
-        self.calls.append(("launch", self._stream()))

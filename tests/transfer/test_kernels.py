@@ -23,9 +23,7 @@ class CompileOnly:
         self.compiled = []
 
     def __getitem__(self, grid):
-        return lambda *arguments, **options: self.compiled.append(
-            self.kernel.warmup(*arguments, grid=grid, **options)
-        )
+        return lambda *arguments: self.compiled.append(self.kernel.warmup(*arguments, grid=grid))
 
     def get_current_target(self):
         return GPUTarget("cuda", 90, 32)
@@ -42,8 +40,10 @@ def compiled(monkeypatch, tmp_path):
     return stand_in.compiled
 
 
-def launch(layers, blocks=1, gather=True):
-    kernels.BlockMap(Pages(layers)).move(torch.zeros(blocks, 2, dtype=torch.int64), gather=gather)
+def launch(layers, blocks=1, first=0, gather=True):
+    pages = Pages(layers)
+    flat = torch.empty(blocks * pages.block_bytes, dtype=torch.uint8)
+    kernels.BlockMap(pages).move(torch.arange(blocks), first, flat, gather=gather)
 
 
 @pytest.mark.parametrize("gather", [True, False])
@@ -51,14 +51,13 @@ def test_aligned_blocks_move_128_bits_at_a_time(compiled, gather):
     launch([torch.empty(4, 16, 8, dtype=torch.bfloat16)], gather=gather)
     ptx = compiled[0].asm["ptx"]
     assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
-    assert "bar.sync" not in ptx
     assert ptx.count("ld.global.v4.b32") == ptx.count("st.global.v4.b32")
 
 
-def test_one_compilation_serves_all_layouts_with_long_runs(compiled):
-    launch([torch.empty(4, 1024)])
-    launch([torch.empty(99, 4000) for _ in range(16)], blocks=16)
-    launch([torch.empty(7, 3, 1200, dtype=torch.float64)[..., :600]], blocks=7)
+def test_one_compilation_serves_every_size(compiled):
+    launch([torch.empty(4, 4)])
+    launch([torch.empty(99, 8) for _ in range(16)], blocks=16, first=1 << 33)
+    launch([torch.empty(7, 3, 12, dtype=torch.float64)[..., :2]], blocks=7, first=16)
     assert compiled[0] is compiled[1] is compiled[2]
 
 

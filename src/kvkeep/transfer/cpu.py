@@ -6,7 +6,7 @@ import numpy as np
 
 from kvkeep.layout.pages import Pages
 from kvkeep.transfer.cpu_kernel import copy_kernel
-from kvkeep.transfer.mover import Mover, Piece, places_of
+from kvkeep.transfer.mover import Mover, Piece
 
 
 class CpuMover(Mover):
@@ -25,5 +25,9 @@ class CpuMover(Mover):
         self._copy(pieces, to_engine=True)
 
     def _copy(self, pieces: Sequence[Piece], *, to_engine: bool) -> None:
-        places, runs = places_of(pieces), self._runs
-        self._kernel(places.ctypes.data, len(places), runs.ctypes.data, len(runs), to_engine)
+        pairs: list[tuple[int, int]] = []
+        for blocks, rows in pieces:
+            first, step = rows.ctypes.data, self.pages.block_bytes
+            pairs += zip(blocks.tolist(), range(first, first + rows.nbytes, step), strict=True)
+        table, runs = np.array(pairs, np.int64), self._runs
+        self._kernel(table.ctypes.data, len(table), runs.ctypes.data, len(runs), to_engine)

@@ -1,4 +1,4 @@
-"""The few calls of CUDA's driver that torch does not offer.
+"""The few calls of CUDA's driver that torch does not offer, or only at several times the cost.
 
 torch does bind the runtime's `cudaHostRegister`, but a failure there stays behind as the thread's
 last error, and the next kernel launch raises it. The driver's calls only return their errors.
@@ -6,12 +6,11 @@ last error, and the next kernel launch raises it. The driver's calls only return
 
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
-_FOR_ALL_DEVICES = 1 | 2  # CU_MEMHOSTREGISTER_PORTABLE and _DEVICEMAP
-_USES_HOST_POINTERS = 91  # CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
+_FOR_ALL_DEVICES = 1  # CU_MEMHOSTREGISTER_PORTABLE
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -29,12 +28,12 @@ def unregister(device: int, address: int) -> None:
         _call("cuMemHostUnregister", c_void_p(address))
 
 
-@functools.cache
-def reaches_pinned_memory(device: int) -> bool:
-    """Whether a kernel finds registered memory at the host's addresses."""
-    answer = c_int()
-    _call("cuDeviceGetAttribute", byref(answer), _USES_HOST_POINTERS, _handle(device))
-    return bool(answer.value)
+def copy(staged: int, spans: Iterable[range], stream: int, *, to_host: bool) -> None:
+    """Queues copies between the host's `spans` and the device's bytes from `staged` on."""
+    for span in spans:
+        ends = (span.start, staged) if to_host else (staged, span.start)
+        _call("cuMemcpyAsync", *map(c_void_p, ends), c_size_t(len(span)), c_void_p(stream))
+        staged += len(span)
 
 
 @contextmanager
@@ -60,15 +59,10 @@ def _context_of(device: int) -> Iterator[None]:
 @functools.cache
 def _primary_context(device: int) -> c_void_p:
     """The context that torch uses, which lasts as long as the process."""
-    context = c_void_p()
-    _call("cuDevicePrimaryCtxRetain", byref(context), _handle(device))
-    return context
-
-
-def _handle(device: int) -> c_int:
-    handle = c_int()
+    handle, context = c_int(), c_void_p()
     _call("cuDeviceGet", byref(handle), device)
-    return handle
+    _call("cuDevicePrimaryCtxRetain", byref(context), handle)
+    return context
 
 
 def _call(name: str, *arguments: object) -> None:

@@ -1,8 +1,4 @@
-"""One Triton kernel for every layout: it moves bytes, and knows nothing of dtypes or layers.
-
-It reads and writes the host's memory itself, across the link. A few programs fill the link, which
-leaves the rest of the GPU, and its copy engines, to the model.
-"""
+"""One Triton kernel for every layout: it moves bytes, and knows nothing of dtypes or layers."""
 
 import threading
 
@@ -14,66 +10,66 @@ import triton.language as tl
 from kvkeep.layout.pages import Pages
 
 _WIDEST = 16  # bytes that a GPU thread moves in one access
-_LONGEST_SEGMENT = 256  # accesses
-_TILE, _WARPS = 4096, 16  # a program's accesses under way, and its groups of 32 threads
-_GATHERERS, _SCATTERERS = 3, 4  # programs; a read of the host's memory waits for its answer
+_TILE = 1024  # accesses a program
 _launching = threading.Lock()  # Triton loads a kernel at its first launch, without a lock
 
 
 class BlockMap:
-    """A block's runs, cut into segments that are quick to find, as a table on the device."""
+    """Where each byte of a block lies, as a table on the device."""
 
     def __init__(self, pages: Pages) -> None:
-        runs = pages.runs()
-        self.width = int(np.gcd.reduce(runs, axis=None, initial=_WIDEST))
+        starts, strides, lengths = pages.runs().T
+        columns = np.cumsum(lengths) - lengths
+        self.width = int(np.gcd.reduce(np.concatenate([starts, strides, lengths, [_WIDEST]])))
         """The widest access that is aligned in every run."""
-        mean = pages.block_bytes // len(runs) // self.width
-        self._accesses = min(1 << (mean - 1).bit_length(), _LONGEST_SEGMENT)
-        most = self._accesses * self.width
-        counts = -(-runs[:, 2] // most)
-        starts, strides, lengths = runs.repeat(counts, axis=0).T
-        offsets = (np.arange(len(starts)) - (np.cumsum(counts) - counts).repeat(counts)) * most
-        sizes = np.minimum(lengths - offsets, most)
-        table = np.column_stack([starts + offsets, strides, np.cumsum(sizes) - sizes, sizes])
+        self._block_bytes = pages.block_bytes
+        table = np.column_stack([columns, starts - columns, strides])
         # This copy ends before it returns, so any stream may use the table.
         self._table = torch.from_numpy(table).to(pages.parts[0].device)
 
-    def move(self, places: torch.Tensor, *, gather: bool) -> None:
-        """Launches copies for rows of (block, host address). Addresses are multiples of `width`."""
-        programs = (_GATHERERS if gather else _SCATTERERS) * _WIDEST // self.width
-        segments = len(self._table)
-        sizes = (segments, len(places) * segments, self.width, self._accesses, _TILE)
+    def move(self, blocks: torch.Tensor, first: int, flat: torch.Tensor, *, gather: bool) -> None:
+        """Launches a copy between `flat` and the bytes of `blocks`, from byte `first` of them on.
+
+        The address and length of `flat`, and `first`, are multiples of `width`.
+        """
+        grid = (-(-len(flat) // (_TILE * self.width)),)
+        sizes = (len(self._table), self._block_bytes, first, len(flat))
         with _launching:
-            _move[(programs,)](places, self._table, *sizes, gather, num_warps=_WARPS)
+            _move[grid](flat, blocks, self._table, *sizes, self.width, _TILE, gather)
 
 
 # Triton reads the annotations, and would otherwise compile again for sizes such as 1 and 16.
-@triton.jit(do_not_specialize=["in_a_block", "in_all"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["runs", "block_bytes", "first", "size"])  # type: ignore[untyped-decorator]
 def _move(
-    places: tl.tensor,
+    flat: tl.tensor,
+    blocks: tl.tensor,
     table: tl.tensor,
-    in_a_block: tl.int32,
-    in_all: tl.int32,
+    runs: tl.int32,
+    block_bytes: tl.int64,
+    first: tl.int64,
+    size: tl.int64,
     width: tl.constexpr,
-    accesses: tl.constexpr,
     tile: tl.constexpr,
     gather: tl.constexpr,
 ) -> None:
-    lane, byte = tl.arange(0, tile), tl.arange(0, width)[None, :]
-    offset, in_a_tile = lane % accesses * width, tile // accesses
-    first = tl.program_id(0) * in_a_tile
-    while first < in_all:
-        number = first + lane // accesses
-        place = places + 2 * (tl.minimum(number, in_all - 1) // in_a_block)
-        segment = table + 4 * (number % in_a_block)
-        paged = tl.load(segment) + tl.load(place) * tl.load(segment + 1) + offset
-        host = tl.load(place + 1) + tl.load(segment + 2) + offset
-        inside = ((number < in_all) & (offset < tl.load(segment + 3)))[:, None]
+    at = (tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)) * width
+    inside = at < size
+    block = tl.load(blocks + (first + at) // block_bytes, inside)
+    column = (first + at) % block_bytes
 
-        paged = tl.multiple_of(paged.to(tl.pointer_type(tl.uint8)), width)[:, None] + byte
-        host = tl.multiple_of(host.to(tl.pointer_type(tl.uint8)), width)[:, None] + byte
-        if gather:
-            tl.store(host, tl.load(paged, inside), inside)
-        else:
-            tl.store(paged, tl.load(host, inside), inside)
-        first += tl.num_programs(0) * in_a_tile
+    # A binary search for the last run that starts at or before the column.
+    run = tl.full((tile,), 0, tl.int32)
+    candidates = runs
+    while candidates > 1:
+        half = candidates // 2
+        run = tl.where(tl.load(table + 3 * (run + half)) <= column, run + half, run)
+        candidates -= half
+    address = tl.load(table + 3 * run + 1) + column + block * tl.load(table + 3 * run + 2)
+
+    byte = tl.arange(0, width)[None, :]
+    paged = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), width)[:, None] + byte
+    staged = flat + at[:, None] + byte
+    if gather:
+        tl.store(staged, tl.load(paged, inside[:, None]), inside[:, None])
+    else:
+        tl.store(paged, tl.load(staged, inside[:, None]), inside[:, None])

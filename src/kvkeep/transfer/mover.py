@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from kvkeep.arrays import Bytes, Ints, PinMemory
 
 if TYPE_CHECKING:
@@ -17,17 +15,6 @@ class Piece(NamedTuple):
 
     blocks: Ints
     rows: Bytes
-
-
-def places_of(pieces: Sequence[Piece]) -> Ints:
-    """Rows of (block, host address)."""
-    blocks: list[int] = []
-    addresses: list[int] = []
-    for own, rows in pieces:
-        first = rows.ctypes.data
-        blocks += own.tolist()
-        addresses += range(first, first + rows.nbytes, rows.shape[1])
-    return np.array([blocks, addresses], np.int64).T.copy()
 
 
 class Mover(ABC):

@@ -7,8 +7,7 @@ def test_closing_undoes_a_registration_that_is_still_under_way():
     region, registered = Region(2 * CHUNK), []
     closer = threading.Thread(target=region.close)
 
-    def pin(memory):
-        address = memory.ctypes.data
+    def pin(address, size):
         closer.start()
         closer.join(0.1)
         registered.append(address)

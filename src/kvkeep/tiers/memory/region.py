@@ -83,7 +83,7 @@ class Region:
             if sys.platform == "linux":
                 self._back(start, size)
             if (pin := self._pin) and chunk not in self._unpins:
-                self._unpins[chunk] = pin(self._bytes[start : start + size])
+                self._unpins[chunk] = pin(self._bytes.ctypes.data + start, size)
             self._prepared[chunk] = True
 
     def _back(self, start: int, size: int) -> None:
