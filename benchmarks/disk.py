@@ -6,6 +6,7 @@ load finds nothing in memory or the page cache. The peers are LMCache's `fs_nati
 in the page cache, while kvkeep's end on the device. The limit is direct I/O on one allocated file,
 which is faster than any write to new files. It and SGLang move 512 MiB at most.
 
+The peers' saves vary twofold with the state of the page cache, so read each beside the others.
 Saves miss where twice a peer's speed into the page cache is near or past what the device takes in
 new files, which their profiles give. This virtual device takes them more slowly still while the
 cores copy and checksum. It also idles until a save's first entry is sealed, or a load's is located.

@@ -51,6 +51,8 @@ def _cells(sglang: peers.Host, case: Case, limits: dict[str, Round]) -> list[Cel
         own, peer = figures.pop(KVKEEP), {SGLANG: figures.pop(SGLANG)}
         rest = {"column": column, "profile": beside_new_files(own, figures)}
         figures.pop(NEW_FILES, None)
+        if (case, measure) == (_CASES[2], "save"):  # the headline's bytes, at the peer's best
+            rest["chart"] = "Disk save, through SGLang"
         cells.append(Cell.against(case.name, "GB/s", own, peer, figures, **rest))
     own, peer = (results["exists"][name] for name in (KVKEEP, SGLANG))
     unit = "1,000 keys/s"
