@@ -1,10 +1,13 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
 from benchmarks.servers import wait_for
 from kvkeep.inspection import snapshot_of
 from kvkeep.tiers.records.folder import Folder
+from kvkeep.tiers.records.healing import HealingDatabase
 from tests.engine import BLOCK_BYTES, Engine, prompt
 
 PROMPT = prompt(1, 8)
@@ -53,3 +56,21 @@ def test_a_log_that_is_cut_short_is_damage_that_heals(open_store, folder):
     os.truncate(Folder(folder).records / "ledger.db-wal", 0)
     engine = Engine(open_store(memory=0))
     wait_for(lambda: engine.lookup(PROMPT) == 8)
+
+
+def test_a_process_stopped_while_it_sets_up_the_log_costs_one_wait(folder):
+    database = HealingDatabase(Folder(folder), "test.db", lambda: "CREATE TABLE rows (row)")
+    database.follow()
+    # SQLite's first connection holds byte 128 meanwhile.
+    script = (
+        "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'w'), fcntl.LOCK_EX, 1, 128);"
+        "print(flush=True); sys.stdin.read()"
+    )
+    command = [sys.executable, "-c", script, f"{database.path}-shm"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as stopped:
+        stopped.stdout.readline()
+        with pytest.raises(OSError, match="locking protocol"), database.reading():
+            pass
+        with database.reading() as db:
+            assert db.run("SELECT json(count(*)) FROM rows") == 0
+    database.disconnect()

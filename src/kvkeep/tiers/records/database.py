@@ -22,7 +22,14 @@ _RETRY_DEADLINE = 0.02
 _LOG_BYTES = 512 << 10
 _LOG_LOOKED_AT_EVERY = 8  # transactions
 _OLDEST_SQLITE = (3, 26)
-_DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
+# A process that is stopped while it sets up the log makes every other statement retry for 10 s,
+# whatever its timeout, and end in SQLITE_PROTOCOL. Only a new file gets away from that.
+_DAMAGE = {
+    sqlite3.SQLITE_CORRUPT,
+    sqlite3.SQLITE_NOTADB,
+    sqlite3.SQLITE_ERROR,
+    sqlite3.SQLITE_PROTOCOL,
+}
 
 
 class DamagedDatabaseError(OSError):
