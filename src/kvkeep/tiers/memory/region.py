@@ -19,6 +19,8 @@ _HUGE_PAGE = 2 << 20
 # The mmap module has only those that the machine which built Python knew.
 _MAP_FIXED, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 14, 23, 25
 
+_pinned: set["Region"] = set()  # kept until closed: no registration may outlive its mapping
+
 
 class Region:
     """`size` bytes of the file `fd`, which it takes over, or of private memory.
@@ -61,6 +63,7 @@ class Region:
         if self._pin is not None:
             return False
         self._pin = pin
+        _pinned.add(self)
         for chunk, lock in enumerate(self._locks):
             with lock:
                 self._prepared[chunk] = False
@@ -70,9 +73,10 @@ class Region:
         """The mapping itself goes with the last view of it, so a late reader cannot crash."""
         self._pin = None
         for chunk, lock in enumerate(self._locks):
-            with lock:  # a registration that outlived the mapping would misdirect a later one
+            with lock:
                 if unpin := self._unpins.pop(chunk, None):
                     unpin()
+        _pinned.discard(self)
 
     def _prepare(self, chunk: int) -> None:
         with self._locks[chunk]:
