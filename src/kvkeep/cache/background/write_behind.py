@@ -21,6 +21,7 @@ from kvkeep.workers import Workers, fulfil
 
 _LONGEST_QUEUE = 1024  # saves that are not on disk yet
 _SAFE_SHARE = 0.75  # of the memory tier
+_RESERVED_AT_ONCE = 32  # entries; the device need not wait until there is room for a whole save
 
 
 @dataclass(eq=False)
@@ -81,12 +82,8 @@ class WriteBehind:
     def submit(self, ticket: Ticket, writes: Sequence[Write]) -> None:
         with self._changed:
             ticket.pending += len(writes)
-        # In growing batches, so that the device need not wait for room to be made for them all.
-        start = 0
-        while not start or start < len(writes):
-            stop = 2 * start + 2
-            self._dispatcher.submit(self._dispatch, ticket, writes[start:stop])
-            start = stop
+        for start in range(0, max(len(writes), 1), _RESERVED_AT_ONCE):
+            self._dispatcher.submit(self._dispatch, ticket, writes[start:][:_RESERVED_AT_ONCE])
 
     def finish(self, ticket: Ticket) -> None:
         """Says that an admitted save, or one of its writes, is over."""
