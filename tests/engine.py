@@ -3,8 +3,11 @@
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
+from unittest import mock
 
+from kvkeep import Model
 from kvkeep.testing.engine import (  # noqa: F401
     BLOCK_BYTES,
     BLOCK_TOKENS,
@@ -43,3 +46,14 @@ def run(code, *args):
         output, _ = process.communicate(timeout=120)
     assert process.returncode == 0
     return output.strip()
+
+
+def save_three_ways(store, tokens):
+    """An hour ago, for a tenant, and for another model. The result loads each, as an engine."""
+    own, other = Engine(store), Engine(store, model=Model("other", "w"))
+    with mock.patch.object(time, "time_ns", lambda now=time.time_ns: now() - 3600 * 10**9):
+        own.save(tokens)
+    own.save(tokens, "tenant")
+    other.save(tokens)
+    store.flush()
+    return lambda: [own.load(tokens), own.load(tokens, "tenant"), other.load(tokens)]

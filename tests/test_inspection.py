@@ -1,6 +1,5 @@
 import shutil
 import sqlite3
-import time
 from contextlib import closing
 
 import pytest
@@ -9,7 +8,7 @@ from kvkeep import Model
 from kvkeep.inspection import Inspection, snapshot_of
 from kvkeep.metrics.events import Reason
 from kvkeep.tiers.memory.arena import arena_of
-from tests.engine import MODEL, Engine, entry_files, prompt
+from tests.engine import MODEL, Engine, entry_files, prompt, save_three_ways
 
 PROMPT = prompt(1, 32)
 
@@ -44,18 +43,11 @@ def test_a_prompt_is_explained_under_each_identity(open_store, folder):
         ({"unused_for": 1800}, [0, 32, 32]),
     ],
 )
-def test_clear_takes_what_it_is_told_to(open_store, folder, monkeypatch, conditions, left):
-    store = open_store()
-    own, other = Engine(store), Engine(store, model=Model("other", "w"))
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "time_ns", lambda now=time.time_ns: now() - 3600 * 10**9)
-        own.save(PROMPT)
-    own.save(PROMPT, "tenant")
-    other.save(PROMPT)
-    store.flush()
+def test_clear_takes_what_it_is_told_to(open_store, folder, conditions, left):
+    loadable = save_three_ways(open_store(), PROMPT)
     with Inspection(folder) as inspection:
         inspection.clear(**conditions)
-    assert [own.load(PROMPT), own.load(PROMPT, "tenant"), other.load(PROMPT)] == left
+    assert loadable() == left
 
 
 def test_check_finds_every_kind_of_problem_and_fixes_it(open_store, folder, tmp_path):

@@ -1,26 +1,15 @@
-import time
-
 import pytest
 
 from kvkeep import Model
 from tests.cli.terminal import in_terminal
-from tests.engine import BLOCK_BYTES, Engine, prompt
+from tests.engine import BLOCK_BYTES, Engine, prompt, save_three_ways
 
 PROMPT = prompt(1, 8)
 
 
 @pytest.fixture
-def left(open_store, monkeypatch):
-    """What a running engine can still load: an hour-old prompt, a tenant's, another model's."""
-    store = open_store()
-    own, other = Engine(store), Engine(store, model=Model("other", "w"))
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "time_ns", lambda now=time.time_ns: now() - 3600 * 10**9)
-        own.save(PROMPT)
-    own.save(PROMPT, "tenant")
-    other.save(PROMPT)
-    store.flush()
-    return lambda: [own.load(PROMPT), own.load(PROMPT, "tenant"), other.load(PROMPT)]
+def left(open_store):
+    return save_three_ways(open_store(), PROMPT)
 
 
 @pytest.mark.parametrize(
