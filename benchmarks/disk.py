@@ -10,6 +10,7 @@ The peers' saves vary twofold with the state of the page cache, so read each bes
 Saves miss where twice a peer's speed into the page cache is near or past what the device takes in
 new files, which their profiles give. This virtual device takes them more slowly still while the
 cores copy and checksum. It also idles until a save's first entry is sealed, or a load's is located.
+A store that has just opened loads into new memory, which the kernel must first back and zero.
 """
 
 import tempfile
