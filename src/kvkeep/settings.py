@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,11 @@ class Settings:
         return cls(**values)
 
 
+def as_typed(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A number in a file or in an engine's options is text that may lack its unit."""
+    return {name: str(v) if type(v) in (int, float) else v for name, v in table.items()}
+
+
 def refuse_slips(names: Iterable[str]) -> None:
     """For a table that kvkeep's settings share with another program's."""
     for name in names:
@@ -89,12 +94,7 @@ def _from_file() -> dict[str, tuple[str, object]]:
         if isinstance(value, dict):
             raise ValueError(f"[{name}] in {path}: settings go under no heading")
         _check_name(name.lower(), f"{name} in {path}")
-    return {name.lower(): (f"{name} in {path}", _typed(value)) for name, value in table.items()}
-
-
-def _typed(value: object) -> object:
-    """A number in a file is text that a person typed, and may lack its unit."""
-    return str(value) if type(value) in (int, float) else value
+    return {name.lower(): (f"{name} in {path}", value) for name, value in as_typed(table).items()}
 
 
 def _from_variables() -> dict[str, tuple[str, object]]:

@@ -394,6 +394,8 @@ def test_disabled_it_touches_nothing(start, monkeypatch, tmp_path):
         ({"kv_load_failure_policy": "fail"}, '"kv_load_failure_policy": "recompute"'),
         ({"kv_connector_extra_config": {"memroy": "1GiB"}}, "did you mean memory"),
         ({"kv_connector_extra_config": {"disk": "lots"}}, "disk: 'lots' is not a usable size"),
+        ({"kv_connector_extra_config": {"disk": 8000}}, "disk: '8000' has no unit"),
+        ({"kv_connector_extra_config": {"ttl": 7}}, "ttl: '7' is not clear as an age"),
     ],
 )
 def test_bad_settings_stop_the_start(start, llama, connector, message):

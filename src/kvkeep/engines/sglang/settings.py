@@ -8,7 +8,7 @@ from sglang.srt import runtime_context as context
 from sglang.srt.environ import envs
 
 from kvkeep import machine
-from kvkeep.settings import Settings, refuse_slips
+from kvkeep.settings import Settings, as_typed, refuse_slips
 from kvkeep.store import Store
 
 # SGLang's host pool is the large memory tier. This one only has to let writes run ahead of the
@@ -19,6 +19,7 @@ _LARGEST_DEFAULT_MEMORY, _DEFAULT_MEMORY_SHARE = 1 << 30, 0.1
 def open_store(extra: Mapping[str, Any]) -> Store:
     """kvkeep's keys in the extra config come first, then the `file` back end's settings."""
     refuse_slips(extra)
+    extra = as_typed(extra)
     folder = envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get() or extra.get("file_storage_path")
     settings: dict[str, Any] = {
         "dir": folder or None,

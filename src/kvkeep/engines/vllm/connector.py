@@ -29,7 +29,7 @@ from kvkeep.engines.vllm.metrics import Meter, export
 from kvkeep.engines.vllm.scheduler import Scheduler
 from kvkeep.engines.vllm.worker import Worker, pages_of
 from kvkeep.layout.groups import Kind
-from kvkeep.settings import Settings
+from kvkeep.settings import Settings, as_typed
 from kvkeep.store import Store
 
 log = logging.getLogger("kvkeep")
@@ -52,7 +52,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._worker: Worker | None = None
         self._store: Store | None = None
         self._invalid_blocks: set[int] = set()
-        settings = self._kv_transfer_config.kv_connector_extra_config
+        settings = as_typed(self._kv_transfer_config.kv_connector_extra_config)
         if Settings.resolve(**settings).disable:
             log.info("kvkeep: disabled")
             return

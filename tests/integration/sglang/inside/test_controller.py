@@ -121,6 +121,14 @@ def test_the_file_back_ends_size_limit_is_the_disk_budget(size, budget):
     assert settings(max_size=size).disk == budget
 
 
+def test_a_number_that_may_lack_its_unit_is_refused():
+    assert settings(disk=2_000_000, ttl=0, wait=1).disk == 2_000_000
+    with pytest.raises(ValueError, match="disk: '8000' has no unit"):
+        settings(disk=8000)
+    with pytest.raises(ValueError, match="ttl: '7' is not clear as an age"):
+        settings(ttl=7)
+
+
 def test_the_memory_tier_is_small_unless_asked_for(monkeypatch):
     monkeypatch.delenv("KVKEEP_MEMORY")
     assert 0 < settings().memory <= 1 << 30
