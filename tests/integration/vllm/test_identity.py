@@ -23,6 +23,8 @@ from kvkeep.identity.digest import digest
 from tests.integration.vllm import rig
 from tests.integration.vllm.models import adapter, eagle
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 @pytest.fixture(scope="module")
 def config(llama):
@@ -119,6 +121,15 @@ def test_the_name_the_weights_the_shard_and_the_settings_make_the_model(config, 
     assert identity.model_of(config, "weights") == Model(
         config.model_config.model, "weights", 1, 4, **others, config=identity.settings_of(config)
     )
+
+
+def test_a_hub_model_is_the_same_offline(monkeypatch):
+    online = rig.configure(SMOL)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    offline = rig.configure(SMOL)
+    assert "/snapshots/" in offline.model_config.model
+    assert identity.name_of(offline) == identity.name_of(online) == SMOL
+    assert key_of(offline) == key_of(online)
 
 
 def test_weights_that_a_model_takes_from_other_files_are_in_the_key(config, tmp_path):

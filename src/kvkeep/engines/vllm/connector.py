@@ -94,7 +94,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 config.num_prefill_lookahead_tokens,
                 identity.adapter_settings(config),
             )
-            record = partial(self._store.record, config.model_config.model)
+            record = partial(self._store.record, identity.name_of(config))
             self._scheduler = Scheduler(
                 self._store,
                 kv_cache_manager,

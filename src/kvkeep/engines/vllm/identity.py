@@ -28,13 +28,14 @@ _FORMATS_FROM_FILES = {
     *("runai_streamer", "runai_streamer_sharded"),
 }
 _ROPE_BY_CONTEXT_LENGTH = re.compile(r'"(longrope|su|dynamic|short_factor)"')
+_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/[0-9a-f]{40}/?$")
 
 
 def model_of(config: VllmConfig, weights: str | None) -> Model:
     """This worker's shard of the model."""
     tensor, pipeline, context = get_tp_group(), get_pp_group(), get_pcp_group()
     return Model(
-        config.model_config.model,
+        name_of(config),
         weights,
         tensor.rank_in_group,
         tensor.world_size,
@@ -44,6 +45,13 @@ def model_of(config: VllmConfig, weights: str | None) -> Model:
         cp_size=context.world_size,
         config=settings_of(config),
     )
+
+
+def name_of(config: VllmConfig) -> str:
+    """Under HF_HUB_OFFLINE, vLLM replaces a hub name with the path of its snapshot."""
+    name: str = config.model_config.model
+    snapshot = _SNAPSHOT.search(name)
+    return snapshot[1].replace("--", "/") if snapshot else name
 
 
 def settings_of(config: VllmConfig) -> dict[str, object]:
