@@ -1,8 +1,8 @@
 import pytest
 
-from kvkeep import Model
+from kvkeep import Model, Store
 from tests.cli.terminal import in_terminal
-from tests.engine import BLOCK_BYTES, Engine, prompt, save_three_ways
+from tests.engine import BLOCK_BYTES, Engine, entry_files, prompt, save_three_ways
 
 PROMPT = prompt(1, 8)
 
@@ -66,3 +66,26 @@ def test_this_machine_is_cleared_though_the_remote_refuses(cli, left, tmp_path, 
         patch.setenv("KVKEEP_REMOTE", f"file://{tmp_path}/not/mounted")
         assert "this machine is cleared, but not the remote" in cli("clear", status=1)
     assert left() == [0] * 3
+
+
+@pytest.fixture
+def remote(open_store, tmp_path, monkeypatch):
+    """The files of another machine's prompt."""
+    (shared := tmp_path / "remote").mkdir()
+    monkeypatch.setenv("KVKEEP_REMOTE", shared.as_uri())
+    with Store(tmp_path / "elsewhere") as store:
+        Engine(store, model=Model("theirs", "w")).save(PROMPT)
+    open_store().close()
+    return lambda: len(entry_files(shared))
+
+
+def test_a_mistyped_folder_leaves_the_remote_alone(cli, remote, tmp_path):
+    assert "the remote is left alone" in cli("clear", "--dir", tmp_path / "typo", status=1)
+    assert remote()
+
+
+def test_a_model_is_unknown_only_if_the_remote_lacks_it_too(cli, remote):
+    assert "has no model 'Theirs'" in cli("clear", "--model", "Theirs", status=1)
+    assert remote()
+    assert "from remote" in cli("clear", "--model", "theirs")
+    assert not remote()

@@ -55,9 +55,13 @@ def clear(
     if (model, salt, age) == (None, None, None) and not yes and _can_ask():
         _confirm(folder)
     with inspecting(folder) as inspection:
-        if model is not None and not inspection.has_remote:  # there, it may be another machine's
-            require_model(inspection, model)
+        if folder and inspection.has_remote and not inspection.dir.exists():
+            raise click.ClickException(
+                printable(f"no store is at {inspection.dir}, so the remote is left alone too")
+            )
         freed = inspection.clear(model, salt, age)
+        if model is not None and not any(freed.values()):  # only a remote may have known it
+            require_model(inspection, model)
         for name in inspection.without_tenants() if salt is not None else ():
             if model in (None, name):
                 note = f"SGLang's entries have no tenant, so those of {name!r} stay: use --model"
