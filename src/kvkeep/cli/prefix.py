@@ -1,7 +1,7 @@
 """A file as the start of prompts, for `warm` and `pin`."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,12 +25,10 @@ tokenizer_option = click.option(
 )
 
 
-def read_texts(files: Iterable[object], role: str) -> dict[str, str]:
-    texts = {file: read_file(file, verbatim=role == "raw") for file in map(str, files)}
-    for file, text in texts.items():
-        if not text:
-            raise click.ClickException(f"{file!r} is empty")
-    return texts
+def read_text(file: str, role: str) -> str:
+    if not (text := read_file(file, verbatim=role == "raw")):
+        raise click.ClickException(f"{file!r} is empty")
+    return text
 
 
 def request_of(text: str, role: str, question: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ def test_pins_are_listed_and_removed(cli, model, manual):
     assert "pinned 128 tokens, of which 128" in cli("pin", "--model", model, manual)
     assert [(pin["tokens"], pin["label"]) for pin in cli("pin", "--json")] == [(128, str(manual))]
     assert "not pinned" in cli("pin", "--remove", "other", status=1)
-    assert "Removed 1 pin" in cli("pin", "--remove", manual)
+    assert "Removed 1 pin" in cli("pin", "--remove", f"{manual.parent}/./{manual.name}")
     assert "Nothing is pinned" in cli("pin")
     assert "0.0% of the" in cli("stats")
 

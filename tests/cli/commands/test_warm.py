@@ -21,9 +21,11 @@ def test_a_warmed_file_hits_on_its_first_question(cli, model, manual, folder, mo
 def test_files_that_fail_are_named_leave_no_pin_and_stop_no_other(cli, model, manual):
     manual.with_name("long.txt").write_text("x" * 400)
     manual.with_name("brief.txt").write_text("x")
+    manual.with_name("logo.png").write_bytes(b"\x89PNG")
     output = cli("warm", "--model", model, manual.parent, "--pin", status=1)
     assert "long.txt: it has 403 tokens" in output
     assert "brief.txt: a pin needs a whole block" in output
+    assert "logo.png' is not UTF-8" in output
     assert "128 stored, 128 pinned" in output
     assert [pin["label"] for pin in cli("pin", "--json")] == [str(manual)]
     manual.write_text("")

@@ -1,5 +1,7 @@
 """`kvkeep pin`."""
 
+from os.path import normpath
+
 import click
 
 from kvkeep.cli.common import dir_option, inspecting, json_option, print_json, printable
@@ -7,7 +9,7 @@ from kvkeep.cli.display import count, line, show, table
 from kvkeep.cli.prefix import (
     Prefixes,
     pin_tokens,
-    read_texts,
+    read_text,
     role_option,
     salt_option,
     tokenizer_option,
@@ -50,7 +52,8 @@ def pin(
     elif model is None:
         raise click.UsageError("a pin needs --model: `kvkeep ls` lists the models")
     else:
-        texts, prefixes, pins = read_texts(files, role), Prefixes(tokenizer or model, role), []
+        texts = {file: read_text(file, role) for file in files}
+        prefixes, pins = Prefixes(tokenizer or model, role), []
         for file, text in texts.items():
             with unpinning_on_error(folder, file):
                 pins.append(pin_tokens(folder, model, prefixes.tokens(text), file, salt or None))
@@ -79,10 +82,11 @@ def _remove(folder: str | None, model: str | None, names: tuple[str, ...], as_js
     if not names:
         raise click.UsageError("--remove needs an id or a file: `kvkeep pin` lists them")
     with inspecting(folder) as inspection:
-        pins = inspection.pins(model)
-        for name in set(names).difference(*((p.id, p.label) for p in pins)):
+        pins = {p.id: {p.id, normpath(p.label)} for p in inspection.pins(model)}
+        named = set(map(normpath, names))
+        for name in named.difference(*pins.values()):
             raise click.ClickException(printable(f"{name!r} is not pinned: see `kvkeep pin`"))
-        removed = [p.id for p in pins if {p.id, p.label} & set(names) and inspection.unpin(p.id)]
+        removed = [id_ for id_, own in pins.items() if own & named and inspection.unpin(id_)]
     if as_json:
         print_json({"removed": removed})
     else:

@@ -14,7 +14,7 @@ from kvkeep.cli.display import count, line, show
 from kvkeep.cli.prefix import (
     Prefixes,
     pin_tokens,
-    read_texts,
+    read_text,
     request_of,
     role_option,
     salt_option,
@@ -60,14 +60,15 @@ def warm(
     """
     if salt and not url:
         raise click.UsageError("only servers have tenants: give --url with --salt")
-    if not (texts := read_texts(_files(paths), role)):
+    if not (files := dict.fromkeys(map(str, _files(paths)))):
         raise click.ClickException("there are no files to warm")
     with one_line_errors("use the server"):
         server = Server(url, api_key, model) if url else None
     prefixes = Prefixes(tokenizer or model, role) if pin or not server else None
     tokens: dict[str, list[int]] = {}
 
-    def compute(file: str, text: str, warmer: "Warmer | None") -> _Result:
+    def compute(file: str, warmer: "Warmer | None") -> _Result:
+        text = read_text(file, role)
         tokens[file], result = prefixes.tokens(text) if prefixes else [], {}
         if pin:  # first, or a full tier or the write limit would keep only the file's head
             pinned = pin_tokens(folder, model, tokens[file], file, salt or None)
@@ -83,10 +84,10 @@ def warm(
     results: list[_Result] = []
     with nullcontext() if server else _open(folder) as store:
         warmer = _warmer(model, store) if store else None
-        for file, text in tqdm(texts.items(), "Warming", unit="file", leave=False, disable=None):
+        for file in tqdm(files, "Warming", unit="file", leave=False, disable=None):
             try:
                 with unpinning_on_error(folder, file) if pin else nullcontext():
-                    results.append({"file": file} | compute(file, text, warmer))
+                    results.append({"file": file} | compute(file, warmer))
             except click.ClickException as error:
                 results.append({"file": file, "error": error.message})
     if warmer and (warmed := [result for result in results if "error" not in result]):
