@@ -39,6 +39,9 @@ def test_a_file_from_windows_is_read(settings_file, encoding):
         (r'dir = "D:\temp"', "is a Windows path"),
         (r"dir = 'C:\cache'", "is a Windows path"),
         (r"dir = '~\cache'", "is a Windows path"),
+        ('dir = "$HOME/kv"', "is not expanded"),
+        ('dir = "s3://bucket/kv"', "is a URL"),
+        ("dir = '\"/data/kv\"'", "has quotes"),
         ("disk = 20GB", "quote text"),
         ('[kvkeep]\ndisk = "20GB"', "under no heading"),
         ('ttl = "1e99"', "like '30s'"),
@@ -113,5 +116,5 @@ def test_a_variable_like_no_setting_is_one_warning(monkeypatch, caplog):
 
 
 def test_a_named_file_must_exist(settings_file):
-    with pytest.raises(ValueError, match="cannot read the settings file"):
+    with pytest.raises(ValueError, match=r"cannot read the settings file .*: No such file.*y$"):
         Settings.resolve()

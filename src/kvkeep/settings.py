@@ -24,7 +24,13 @@ _PREFIX = "KVKEEP_"
 _OTHER_VARIABLES = ("config", "api_key")
 # Kubernetes sets these in every pod, for each Service whose name begins with kvkeep.
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|PORT)(_|$)")
-_WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/\b\t\n\f\r]|[~.\\]\\")
+# Each would be one odd name in the current folder.
+_NOT_PATHS = {
+    r"\w\w+://": "is a URL: give that as remote, and a folder of this machine here",
+    r"[A-Za-z]:[\\/\b\t\n\f\r]|[~.\\]\\": "is a Windows path: write one like '/mnt/c/kvkeep'",
+    r"\$": "begins with a variable, which is not expanded: write one like '~/kv'",
+    r"['\"]": "has quotes as part of it: remove them",
+}
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,9 @@ def _from_file() -> dict[str, tuple[str, object]]:
     try:
         data = path.read_bytes()
         table = tomllib.loads(data.decode(json.detect_encoding(data)))  # PowerShell writes UTF-16
-    except (OSError, ValueError, RecursionError) as error:
+    except OSError as error:
+        raise ValueError(f"cannot read the settings file {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
         raise ValueError(
             f"cannot read the settings file {path}: {error}. It is TOML in UTF-8, with lines like "
             'dir = "/data/kvkeep": quote text, and write paths with forward slashes'
@@ -139,10 +147,9 @@ def _slipped(typed: str, names: Collection[str]) -> str | None:
 def _folder(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or value == "":
         raise ValueError(f"{value!r} is not a path")
-    if _WINDOWS_PATH.match(
-        os.fsdecode(value)
-    ):  # here it would be one odd name in the current folder
-        raise ValueError(f"{value!r} is a Windows path: write one like '/mnt/c/kvkeep' or '~/kv'")
+    for start, problem in _NOT_PATHS.items():
+        if re.match(start, os.fsdecode(value)):
+            raise ValueError(f"{value!r} {problem}")
     return Path(os.path.realpath(os.path.expanduser(value)))
 
 
