@@ -13,14 +13,15 @@ from tests.engine import Engine, prompt
 PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")
 FILES = dict(re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
 
-exec(FILES["test_sqlite.py"])
+exec(FILES["tests/test_sqlite.py"])
 TestSQLite = pytest.mark.usefixtures("installed")(globals()["TestSQLite"])
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     source, site = map(tmp_path_factory.mktemp, ("source", "site"))
-    for name in ("pyproject.toml", "kvkeep_sqlite.py"):
+    for name in FILES.keys() - {"adapter.py"}:
+        (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(FILES[name])
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-cache-dir", "--target", site]
     subprocess.run([*pip, "--no-index", "--no-deps", "--no-build-isolation", source], check=True)
@@ -39,6 +40,11 @@ def test_installing_the_package_adds_its_scheme(tmp_path, request):
     request.getfixturevalue("installed")
     with kvkeep.Store(**settings) as writer, kvkeep.Store(**settings) as reader:
         assert Engine(writer).save(prompt(1, 9)) == Engine(reader).load(prompt(1, 9)) == 9
+
+
+def test_a_wrong_url_is_an_error(installed):
+    with pytest.raises(ValueError, match="write it as sqlite:///"):
+        kvkeep.Store(remote="sqlite://kv.db")
 
 
 def test_two_packages_cannot_share_a_scheme(tmp_path, monkeypatch):

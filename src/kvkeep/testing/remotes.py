@@ -1,6 +1,7 @@
 """What a remote promises besides. Here each store is a machine, with a folder of its own."""
 
 import itertools
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from kvkeep.tiers.remote.link import Link
 from kvkeep.tiers.remote.names import ROOT
 
 _FOLDER = f"{ROOT}/model/namespace/tenant/00"
+_CLOCK_SKEW = 3600  # seconds
 
 
 @contextmanager
@@ -68,6 +70,8 @@ class RemoteContract(TierContract):
         assert not any(backend.scan(f"{ROOT}/another"))
         listed = [item for page in backend.scan(ROOT) for item in page]
         assert sum(item.size for item in listed) == len(whole)
+        if backend.budget:  # trimming goes by these times
+            assert all(abs(item.used - time.time()) < _CLOCK_SKEW for item in listed)
         backend.delete([item.name for item in listed])
         assert not backend.read(entry.name, data, trailer)
         assert backend.keep([entry]) == [False]
