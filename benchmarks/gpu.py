@@ -5,7 +5,9 @@ limit is one plain copy to or from pinned memory, and the goal is 90% of it. Wit
 goal is also twice the speed of a loop that makes one such copy for each block of each layer.
 Saves and loads are whole calls, from the list of tokens on. "Copies alone" leaves out their keys,
 the index and the policy. That work is serial Python and SQLite (the stages `caller`, `save` and
-`load`), and takes about as long as the link needs for these prompts: it is why whole calls miss.
+`load`), and takes about as long as the link needs for these prompts. The copies alone miss too,
+except on the longest prompt: Python queues each 16 MiB (the stage `copy`) hardly sooner than the
+link moves it, and starting and ending a call adds some ms.
 
 From disk, the limit is the slower of the device and the link, which only a pipeline can come near.
 The decode loop replays a CUDA graph of small matrix products over 2 GiB of weights, and reads a
