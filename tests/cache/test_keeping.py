@@ -18,6 +18,7 @@ from kvkeep.metrics.events import Reason
 from kvkeep.metrics.series import Counter
 from kvkeep.simulator.replay import hit_rates
 from kvkeep.tiers.format import files
+from kvkeep.tiers.indexing.index import Index
 from tests.engine import BLOCK_BYTES, BLOCK_TOKENS, MODEL, Engine, entry_files, prompt
 
 SIZE = 64 * BLOCK_BYTES
@@ -212,7 +213,9 @@ def test_entries_expire_after_their_last_use(folder, monkeypatch):
         hours[0] = 4
         assert [engine.lookup(prompt(1, 8)), engine.lookup(prompt(2, 8))] == [8, 0]
         assert engine.load(prompt(2, 8)) == 0
-    files = len(entry_files(folder))
+    files, expire = len(entry_files(folder)), Index.expire
+    # Still under way when the store closes.
+    monkeypatch.setattr(Index, "expire", lambda index: time.sleep(0.1) or expire(index))
     kvkeep.Store(folder, SIZE, SIZE, ttl="3h").close()
     assert len(entry_files(folder)) == files // 2
     with Inspection(folder) as inspection:

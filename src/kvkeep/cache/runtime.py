@@ -208,10 +208,10 @@ class Runtime:
             self.uploads.stop()
             self.remote.close()
         self.write_behind.stop(timeout=1)
-        if self._reporter:
-            self._reporter.close()
         if self._expiry:
             self._expiry.close()
+        if self._reporter:  # after all that records
+            self._reporter.close()
         self.requests.close()
         self.pacer.close()
         self.journal.close()
