@@ -82,8 +82,10 @@ class WriteBehind:
     def submit(self, ticket: Ticket, writes: Sequence[Write]) -> None:
         with self._changed:
             ticket.pending += len(writes)
+        # Even with no write, one dispatch must mark the chain as used on disk.
         for start in range(0, max(len(writes), 1), _RESERVED_AT_ONCE):
-            self._dispatcher.submit(self._dispatch, ticket, writes[start:][:_RESERVED_AT_ONCE])
+            batch = writes[start : start + _RESERVED_AT_ONCE]
+            self._dispatcher.submit(self._dispatch, ticket, batch)
 
     def finish(self, ticket: Ticket) -> None:
         """Says that an admitted save, or one of its writes, is over."""
