@@ -1,5 +1,6 @@
 import os
 import subprocess
+import time
 import traceback
 
 import pytest
@@ -68,10 +69,14 @@ def test_everything_expires_unless_it_is_used(open_, server):
 @only("server", ["valkey"], indirect=True)
 @only("policy", ["volatile-lru", "noeviction"])
 def test_a_full_server_gives_shorter_hits(open_, policy):
-    with servers.valkey("--maxmemory", "48mb", "--maxmemory-policy", policy) as server:
+    # The server evicts the oldest of a sample of its keys, and counts their ages in whole seconds.
+    limits = ("--maxmemory", "48mb", "--maxmemory-policy", policy, "--maxmemory-samples", 64)
+    with servers.valkey(*limits) as server:
         url = server.with_options("timeout=20s")
         writer = open_(remote=url)
         for seed in range(24):
+            if seed in (1, 23):
+                time.sleep(1.5)
             Engine(writer).save(prompt(seed, 200))
             writer.flush()
         hits = [Engine(open_(remote=url, disk=0)).load(prompt(seed, 200)) for seed in (0, 23)]
