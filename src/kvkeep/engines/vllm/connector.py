@@ -52,7 +52,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._worker: Worker | None = None
         self._store: Store | None = None
         self._invalid_blocks: set[int] = set()
-        settings = as_typed(self._kv_transfer_config.kv_connector_extra_config)
+        settings = _settings_in(vllm_config)
         if Settings.resolve(**settings).disable:
             log.info("kvkeep: disabled")
             return
@@ -78,7 +78,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     @classmethod
     def build_prom_metrics(cls, vllm_config: VllmConfig, *_: object, **__: object) -> None:
-        settings = Settings.resolve(**vllm_config.kv_transfer_config.kv_connector_extra_config)
+        settings = Settings.resolve(**_settings_in(vllm_config))
         if not settings.disable:
             export(settings.dir)
 
@@ -218,3 +218,7 @@ class KVKeepConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def build_connector_worker_meta(self) -> Report | None:
         return (self._worker and self._worker.report()) or None
+
+
+def _settings_in(config: VllmConfig) -> dict[str, Any]:
+    return as_typed(config.kv_transfer_config.kv_connector_extra_config)
