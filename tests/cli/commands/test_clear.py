@@ -64,7 +64,7 @@ def test_yes_answers_beforehand(left, folder):
 def test_this_machine_is_cleared_though_the_remote_refuses(cli, left, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("KVKEEP_REMOTE", f"file://{tmp_path}/not/mounted")
-        assert "this machine is cleared, but not the remote" in cli("clear", status=1)
+        assert "this machine is cleared, but not the remote" in cli("clear", "--yes", status=1)
     assert left() == [0] * 3
 
 
@@ -79,8 +79,20 @@ def remote(open_store, tmp_path, monkeypatch):
     return lambda: len(entry_files(shared))
 
 
-def test_a_mistyped_folder_leaves_the_remote_alone(cli, remote, tmp_path):
-    assert "the remote is left alone" in cli("clear", "--dir", tmp_path / "typo", status=1)
+def test_a_script_must_say_yes_to_empty_the_remote(cli, left, remote, folder):
+    before = remote(), entry_files(folder)
+    assert "add --yes" in cli("clear", status=1)
+    assert (remote(), entry_files(folder)) == before
+    assert "from remote" in cli("clear", "--yes")
+    assert not remote()
+    assert left() == [0] * 3
+
+
+@pytest.mark.parametrize("options", [[], ["--yes"]])
+def test_a_mistyped_folder_leaves_the_remote_alone(remote, tmp_path, options):
+    with in_terminal("clear", "--dir", tmp_path / "typo", *options) as terminal:
+        terminal.expect("the remote is left alone")
+        assert terminal.process.wait(60) == 1
     assert remote()
 
 

@@ -1,7 +1,9 @@
 """`kvkeep clear`."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,6 +17,9 @@ from kvkeep.cli.common import (
 )
 from kvkeep.cli.display import line, nothing_stored, show
 from kvkeep.units import format_size, parse_age
+
+if TYPE_CHECKING:
+    from kvkeep.inspection import Inspection
 
 
 def _age(_: object, __: object, text: str | None) -> float | None:
@@ -49,16 +54,13 @@ def clear(
 ) -> None:
     """Remove stored KV: all of it, or what meets every condition.
 
-    It is safe while engines run, and leaves the statistics. It asks only on a terminal, and only
-    before it removes everything. It reaches the remote too, unless an age is given.
+    It is safe while engines run, and leaves the statistics. It reaches the remote too, unless an
+    age is given. Before it removes everything, it asks on a terminal; a script needs --yes if
+    there is a remote.
     """
-    if (model, salt, age) == (None, None, None) and not yes and _can_ask():
+    if (model, salt, age) == (None, None, None) and not yes:
         _confirm(folder)
-    with inspecting(folder) as inspection:
-        if folder and inspection.has_remote and not inspection.dir.exists():
-            raise click.ClickException(
-                printable(f"no store is at {inspection.dir}, so the remote is left alone too")
-            )
+    with _clearing(folder) as inspection:
         freed = inspection.clear(model, salt, age)
         if model is not None and not any(freed.values()):  # only a remote may have known it
             require_model(inspection, model)
@@ -75,16 +77,28 @@ def clear(
         show(line("Nothing to remove.") if freed else nothing_stored(inspection.dir))
 
 
-def _can_ask() -> bool:
-    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
+@contextmanager
+def _clearing(folder: str | None) -> Iterator["Inspection"]:
+    with inspecting(folder) as inspection:
+        if folder and inspection.has_remote and not inspection.dir.exists():
+            raise click.ClickException(
+                printable(f"no store is at {inspection.dir}, so the remote is left alone too")
+            )
+        yield inspection
 
 
 def _confirm(folder: str | None) -> None:
-    with inspecting(folder) as inspection:
-        snapshot = inspection.snapshot()
+    can_ask = all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
+    with _clearing(folder) as inspection:
+        snapshot = inspection.snapshot() if can_ask else None
     if inspection.has_remote:
-        question = "Remove all KV here, and all that every machine has put on the remote?"
-        click.confirm(question, abort=True, err=True)
-    elif held := max((snapshot.used(tier=tier) for tier in snapshot.budgets), default=0):
+        everything = "all KV here, and all that every machine has put on the remote"
+        if not can_ask:
+            raise click.ClickException(
+                f"this would remove {everything}: add --yes, or leave the remote out of the "
+                "settings to clear only this machine"
+            )
+        click.confirm(f"Remove {everything}?", abort=True, err=True)
+    elif snapshot and (held := max((snapshot.used(tier=t) for t in snapshot.budgets), default=0)):
         question = f"Remove all {format_size(held)} of KV in {printable(inspection.dir)}?"
         click.confirm(question, abort=True, err=True)
