@@ -118,3 +118,11 @@ def test_a_variable_like_no_setting_is_one_warning(monkeypatch, caplog):
 def test_a_named_file_must_exist(settings_file):
     with pytest.raises(ValueError, match=r"cannot read the settings file .*: No such file.*y$"):
         Settings.resolve()
+
+
+@pytest.mark.parametrize("variable", ["KVKEEP_DIR", "KVKEEP_CONFIG"])
+def test_a_url_in_place_of_a_path_is_not_repeated(monkeypatch, variable):
+    monkeypatch.setenv(variable, "redis://:hunter2@127.0.0.1:1")
+    with pytest.raises(ValueError, match=f"{variable}: it is a URL") as raised:
+        Settings.resolve()
+    assert "hunter2" not in str(raised.value)

@@ -56,7 +56,7 @@ class Settings:
     @classmethod
     def resolve(cls, **arguments: object) -> "Settings":
         """Raises ValueError, naming the source, for a setting that cannot be used."""
-        values: dict[str, Any] = {"dir": platformdirs.user_cache_path("kvkeep")}
+        values: dict[str, Any] = {"dir": default_dir()}
         given = _from_file() | _from_variables()
         for name, value in arguments.items():
             _check_name(name, name)
@@ -68,6 +68,10 @@ class Settings:
             except ValueError as error:
                 raise ValueError(f"{source}: {error}") from None
         return cls(**values)
+
+
+def default_dir() -> Path:
+    return platformdirs.user_cache_path("kvkeep")
 
 
 def as_typed(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +89,10 @@ def refuse_slips(names: Iterable[str]) -> None:
 def _from_file() -> dict[str, tuple[str, object]]:
     """Each setting, with the words for its source."""
     named = os.environ.get("KVKEEP_CONFIG", "").strip()
-    path = _folder(named) if named else platformdirs.user_config_path("kvkeep") / "config.toml"
+    try:
+        path = _folder(named) if named else platformdirs.user_config_path("kvkeep") / "config.toml"
+    except ValueError as error:
+        raise ValueError(f"KVKEEP_CONFIG: {error}") from None
     if not named and not os.path.isfile(path):
         return {}
     try:
@@ -149,7 +156,7 @@ def _folder(value: object) -> Path:
         raise ValueError(f"{value!r} is not a path")
     for start, problem in _NOT_PATHS.items():
         if re.match(start, os.fsdecode(value)):
-            raise ValueError(f"{value!r} {problem}")
+            raise ValueError(f"it {problem}")  # not quoted, as a URL may hold a password
     return Path(os.path.realpath(os.path.expanduser(value)))
 
 
