@@ -1,6 +1,6 @@
 """`kvkeep pin`."""
 
-from os.path import normpath
+from os.path import abspath
 
 import click
 
@@ -82,12 +82,19 @@ def _remove(folder: str | None, model: str | None, names: tuple[str, ...], as_js
     if not names:
         raise click.UsageError("--remove needs an id or a file: `kvkeep pin` lists them")
     with inspecting(folder) as inspection:
-        pins = {p.id: {p.id, normpath(p.label)} for p in inspection.pins(model)}
-        named = set(map(normpath, names))
-        for name in named.difference(*pins.values()):
-            raise click.ClickException(printable(f"{name!r} is not pinned: see `kvkeep pin`"))
-        removed = [id_ for id_, own in pins.items() if own & named and inspection.unpin(id_)]
+        pins, ids = inspection.pins(model), []
+        for name in names:
+            named = [p.id for p in pins if p.id == name or _is_file(p.label, name)]
+            if not named:
+                raise click.ClickException(printable(f"{name!r} is not pinned: see `kvkeep pin`"))
+            ids += named
+        removed = list(filter(inspection.unpin, dict.fromkeys(ids)))
     if as_json:
         print_json({"removed": removed})
     else:
         show(line(f"Removed {count(len(removed), 'pin')}."))
+
+
+def _is_file(label: str, name: str) -> bool:
+    """Pins that were made from Python have no label."""
+    return bool(label) and abspath(label) == abspath(name)
