@@ -24,6 +24,7 @@ from kvkeep.metrics.snapshot import Snapshot, Usage, WriteLimit
 from kvkeep.settings import Settings
 from kvkeep.tiers.disk.check import Findings, check
 from kvkeep.tiers.records.database import DamagedDatabaseError
+from kvkeep.tiers.records.folder import Folder
 from kvkeep.tiers.records.journal import Request
 from kvkeep.tiers.records.pins import Pin
 from kvkeep.tiers.remote.names import Shelf
@@ -43,14 +44,25 @@ class Inspection:
     Unlike a `Store`, it raises OSError when the store cannot be read or changed.
     """
 
-    def __init__(self, dir: str | os.PathLike[str] | None = None) -> None:  # noqa: A002
-        settings = replace(Settings.resolve(dir=dir), memory=None, disk=None, disable=False)
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,  # noqa: A002
+        *,
+        local: bool = False,
+    ) -> None:
+        """A `local` one leaves the remote out."""
+        settings = Settings.resolve(dir=dir, remote="" if local else None)
+        settings = replace(settings, memory=None, disk=None, disable=False)
         self.dir, self._settings = settings.dir, settings
         self._runtime = Runtime(replace(settings, remote=None), visiting=True)
 
     @property
     def has_remote(self) -> bool:
         return self._settings.remote is not None
+
+    @property
+    def has_store(self) -> bool:
+        return Folder(self.dir).path.exists()
 
     def snapshot(self) -> Snapshot:
         self._runtime.settle()  # opening may have found the ledger damaged

@@ -29,11 +29,11 @@ def one_line_errors(doing: str) -> Iterator[None]:
 
 
 @contextmanager
-def inspecting(folder: str | None) -> Iterator["Inspection"]:
+def inspecting(folder: str | None, *, local: bool = False) -> Iterator["Inspection"]:
     """Leave it before waiting for anything, as it keeps the memory tier alive."""
     from kvkeep.inspection import Inspection  # noqa: PLC0415 - imports NumPy
 
-    with one_line_errors("use the store"), Inspection(folder) as inspection:
+    with one_line_errors("use the store"), Inspection(folder, local=local) as inspection:
         yield inspection
 
 

@@ -1,6 +1,8 @@
 import pytest
+from click.testing import CliRunner
 
 from kvkeep import Model, Store
+from kvkeep.cli import main
 from tests.cli.terminal import in_terminal
 from tests.engine import BLOCK_BYTES, Engine, entry_files, prompt, save_three_ways
 
@@ -94,6 +96,25 @@ def test_a_mistyped_folder_leaves_the_remote_alone(remote, tmp_path, options):
         terminal.expect("the remote is left alone")
         assert terminal.process.wait(60) == 1
     assert remote()
+
+
+def test_a_wrong_folder_that_exists_leaves_the_remote_alone(remote, folder, monkeypatch):
+    monkeypatch.setenv("KVKEEP_DIR", str(folder.parent))
+    assert "the remote is left alone" in CliRunner().invoke(main, "clear --yes").output
+    assert remote()
+
+
+def test_a_machine_that_runs_no_engine_can_clear_the_remote(remote, tmp_path, monkeypatch):
+    monkeypatch.delenv("KVKEEP_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert "from remote" in CliRunner().invoke(main, "clear --yes").output
+    assert not remote()
+
+
+def test_this_machine_can_be_cleared_alone(cli, left, remote):
+    assert "from remote" not in cli("clear", "--local")
+    assert remote()
+    assert left() == [0] * 3
 
 
 def test_a_model_is_unknown_only_if_the_remote_lacks_it_too(cli, remote):

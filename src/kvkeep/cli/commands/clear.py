@@ -16,6 +16,7 @@ from kvkeep.cli.common import (
     require_model,
 )
 from kvkeep.cli.display import line, nothing_stored, show
+from kvkeep.settings import default_dir
 from kvkeep.units import format_size, parse_age
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ def _age(_: object, __: object, text: str | None) -> float | None:
     callback=_age,
     help="Only entries unused for this long, such as 12h or 7d.",
 )
+@click.option("--local", is_flag=True, help="Only on this machine, and not on the remote.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask before removing everything.")
 def clear(
     folder: str | None,
@@ -50,17 +52,18 @@ def clear(
     model: str | None,
     salt: str | None,
     age: float | None,
+    local: bool,
     yes: bool,
 ) -> None:
     """Remove stored KV: all of it, or what meets every condition.
 
-    It is safe while engines run, and leaves the statistics. It reaches the remote too, unless an
-    age is given. Before it removes everything, it asks on a terminal; a script needs --yes if
-    there is a remote.
+    It is safe while engines run, and leaves the statistics. It reaches the remote too, unless
+    given --local or an age. Before it removes everything, it asks on a terminal; a script needs
+    --yes to empty a remote.
     """
     if (model, salt, age) == (None, None, None) and not yes:
-        _confirm(folder)
-    with _clearing(folder) as inspection:
+        _confirm(folder, local)
+    with _clearing(folder, local) as inspection:
         freed = inspection.clear(model, salt, age)
         if model is not None and not any(freed.values()):  # only a remote may have known it
             require_model(inspection, model)
@@ -78,25 +81,25 @@ def clear(
 
 
 @contextmanager
-def _clearing(folder: str | None) -> Iterator["Inspection"]:
-    with inspecting(folder) as inspection:
-        if folder and inspection.has_remote and not inspection.dir.exists():
-            raise click.ClickException(
-                printable(f"no store is at {inspection.dir}, so the remote is left alone too")
-            )
+def _clearing(folder: str | None, local: bool) -> Iterator["Inspection"]:
+    """A wrong folder must not pass for a cleared machine just because the remote had entries."""
+    with inspecting(folder, local=local) as inspection:
+        if inspection.has_remote and not inspection.has_store and inspection.dir != default_dir():
+            problem = f"no store is at {inspection.dir}, so the remote is left alone too"
+            remedy = "correct the folder, or name none on a machine that runs no engine"
+            raise click.ClickException(printable(f"{problem}: {remedy}"))
         yield inspection
 
 
-def _confirm(folder: str | None) -> None:
+def _confirm(folder: str | None, local: bool) -> None:
     can_ask = all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
-    with _clearing(folder) as inspection:
+    with _clearing(folder, local) as inspection:
         snapshot = inspection.snapshot() if can_ask else None
     if inspection.has_remote:
         everything = "all KV here, and all that every machine has put on the remote"
         if not can_ask:
             raise click.ClickException(
-                f"this would remove {everything}: add --yes, or leave the remote out of the "
-                "settings to clear only this machine"
+                f"this would remove {everything}: add --yes, or --local for only this machine"
             )
         click.confirm(f"Remove {everything}?", abort=True, err=True)
     elif snapshot and (held := max((snapshot.used(tier=t) for t in snapshot.budgets), default=0)):
