@@ -23,7 +23,7 @@ class TestContract(RemoteContract):
 
 def refused(url, cause):
     with pytest.raises(ValueError, match=cause) as raised:
-        kvkeep.Store(remote=url)
+        kvkeep.Store(remote=f"{url}{'&' if '?' in url else '?'}timeout=20s")  # or slow is down
     assert SECRET not in "".join(traceback.format_exception(raised.value))
 
 
@@ -60,9 +60,9 @@ def test_everything_expires_unless_it_is_used(open_, server):
         keys = servers.cli(*server.ports, "keys", "*").split()
         return {int(servers.cli(*server.ports, "ttl", key)) // 3600 for key in keys}
 
-    saved(open_(remote=server.with_options("expire=90m")), prompt(1, 99))
+    saved(open_(remote=server.with_options("expire=90m&timeout=20s")), prompt(1, 99))
     assert lives() == {1}
-    saved(open_(remote=server.with_options("expire=150m")), prompt(1, 99))
+    saved(open_(remote=server.with_options("expire=150m&timeout=20s")), prompt(1, 99))
     assert lives() == {2}
 
 
@@ -119,7 +119,7 @@ def test_an_aws_profile(open_, server, tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws"))
     monkeypatch.setenv("AWS_PROFILE", "cache")
-    assert shares(open_, remote=f"s3://{servers.BUCKET}/under/a/prefix")
+    assert shares(open_, remote=f"s3://{servers.BUCKET}/under/a/prefix?timeout=20s")
 
 
 @only("server", ["s3"], indirect=True)

@@ -42,7 +42,8 @@ def reattach(server, **policies):
         "hicache_write_policy": "write_through",
         "hicache_storage_prefetch_policy": "wait_complete",
     }
-    server.attach(EXTRA_CONFIG, **defaults | policies)
+    patient = {"prefetch_timeout_base": 60}  # seconds, for the policy named timeout
+    server.attach(EXTRA_CONFIG | patient, **defaults | policies)
 
 
 def assert_misses_then_hits(server, tokens, **options):

@@ -2,6 +2,7 @@
 
 import os
 
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -12,6 +13,9 @@ class Apart(CPUWorker):
         super().__init__(*args, **kwargs)
         if self.rank:
             os.environ["KVKEEP_DIR"] += f"-{self.rank}"
+
+    def flush_store(self):
+        return get_kv_transfer_group()._store.flush()
 
 
 class Stage(CPUWorker):

@@ -11,8 +11,13 @@ def test_tensor_parallel_ranks_with_separate_folders(llama, tmp_path):
     options = ("--tensor-parallel-size", 2, "--worker-cls", "tests.integration.vllm.ranks.Apart")
     variables = ONE_THREAD | {"KVKEEP_MEMORY": "0"}
     with serve(llama, tmp_path / "store", tmp_path / "log", *options, **variables) as server:
+
+        def ask_once_written():
+            server.post("/collective_rpc", method="flush_store")
+            return ask_after_reset(server, prompt(0))
+
         warm = own_warm_answer(server, prompt(0))
-        assert ask_after_reset(server, prompt(0)) == warm
+        assert ask_once_written() == warm
 
         far = list((tmp_path / "store-1").rglob("*.kv"))
         assert len(far) == len(list((tmp_path / "store").rglob("*.kv"))) > 0
@@ -20,7 +25,7 @@ def test_tensor_parallel_ranks_with_separate_folders(llama, tmp_path):
             models.spoil(path)
         assert ask_after_reset(server, prompt(0)).agrees_with(warm)
         assert "Recovered from KV load failure" in server.log.read_text()
-        assert ask_after_reset(server, prompt(0)) == warm
+        assert ask_once_written() == warm
 
 
 def test_pipeline_stages(llama, tmp_path):

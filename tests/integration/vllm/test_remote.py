@@ -93,8 +93,9 @@ def test_routers_learn_of_stored_and_removed_blocks(start, tmp_path):
 def test_real_engines_share_a_prefix_and_outlive_valkey(llama, tmp_path):
     with ExitStack() as stack:
         valkey = stack.enter_context(servers.valkey())
+        url = valkey.with_options("timeout=5s")
         one, other = engines = [
-            serve(llama, tmp_path / name, tmp_path / f"{name}.log", KVKEEP_REMOTE=valkey.url)
+            serve(llama, tmp_path / name, tmp_path / f"{name}.log", KVKEEP_REMOTE=url)
             for name in ("one", "other")
         ]
         for engine in engines:

@@ -78,11 +78,10 @@ def moved(monkeypatch):
 
 
 def step_until(engine, condition):
-    for _ in range(5000):
-        if condition():
-            return
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the engine never got there"
         engine.step()
-    pytest.fail("the engine never got there")
 
 
 def entries(folder):
@@ -202,8 +201,9 @@ def test_others_run_during_a_load_and_an_abort_waits_for_it(start, gate):
     engine.hit(PROMPT)
     assert engine.scheduler.reset_prefix_cache()
     gate.clear()
-    loading, other = engine.add(PROMPT), engine.add(prompt(1, 10), 5)
-    step_until(engine, other.is_finished)
+    loading = engine.add(PROMPT)
+    step_until(engine, lambda: loading.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    step_until(engine, engine.add(prompt(1, 10), 5).is_finished)
     assert loading.status == RequestStatus.WAITING_FOR_REMOTE_KVS
     engine.scheduler.finish_requests(loading.request_id, RequestStatus.FINISHED_ABORTED)
     engine.step()

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from kvkeep.inspection import Inspection
+from kvkeep.tiers.entry import Selection
 from tests.integration.vllm import models
 from tests.integration.vllm.models import prompt
 from tests.integration.vllm.serving import BLOCK, ask, ask_after_reset, own_warm_answer, serve
@@ -141,6 +143,9 @@ def test_32_concurrent_requests_get_right_answers_from_a_harmed_store(server, st
 
     cold = ask_all()
     assert not any(answer.cached for answer in cold)
-    for answers in (ask_all(lambda: harm(store)), ask_all(), healed := ask_all()):
+    harmed = ask_all(lambda: harm(store))
+    with Inspection(store) as inspection:  # harm that memory hides is found, and mended, only later
+        inspection._runtime.memory.clear(Selection())
+    for answers in (harmed, ask_all(), healed := ask_all()):
         assert all(answer.agrees_with(right) for answer, right in zip(answers, cold, strict=True))
     assert [answer.cached for answer in healed] == [(len(p) - 1) // BLOCK * BLOCK for p in prompts]
