@@ -8,6 +8,7 @@ import pytest
 
 import kvkeep
 from benchmarks.servers import wait_for
+from kvkeep.inspection import Inspection
 from kvkeep.tiers.memory import arena
 from kvkeep.tiers.records.folder import Folder
 from kvkeep.tiers.records.locks import FileLock
@@ -62,6 +63,20 @@ def test_a_memory_tier_that_loses_a_file_starts_afresh(folder, open_store, monke
     wait_for(lambda: not old.memory)
     assert engine.save(prompt(2, 8)) == 8
     assert Engine(open_store(disk=0)).load(prompt(2, 8)) == 8
+
+
+def test_clear_reaches_memory_after_the_folder_was_replaced(folder, open_store, monkeypatch):
+    monkeypatch.setattr("kvkeep.cache.caretaker._PERIOD", 0.05)
+    store = open_store(disk=0)
+    engine, old = Engine(store), store._runtime()
+    assert engine.save(PROMPT) == 8
+    folder.rename(folder.with_name("away"))  # a deleted folder's inode may be given out again
+    folder.mkdir(exist_ok=True)
+    wait_for(lambda: not old.memory, 10)
+    assert [engine.load(PROMPT), engine.save(PROMPT)] == [0, 8]
+    with Inspection(folder) as inspection:
+        inspection.clear()
+    assert engine.load(PROMPT) == 0
 
 
 def test_a_memory_tier_without_its_index_is_never_joined(folder, open_store, monkeypatch):

@@ -47,6 +47,7 @@ class MemoryTier(Tier):
     ) -> None:
         """A visitor joins the tier only if another process has it open."""
         super().__init__(faults, wanted=budget != 0)
+        self._store = store
         self._arena: Path | None = None
         self._records: tuple[Path, Database] | None = None
         self._region: Region | None = None
@@ -58,13 +59,20 @@ class MemoryTier(Tier):
                 self._open()
 
     def leave_if_deleted(self) -> bool:
-        """Says whether it has lost a file, and if so makes sure that no other process joins it."""
+        """Says whether it has lost a file or its store, and if so keeps other processes out.
+
+        Raises OSError while the store has no folder.
+        """
         if not self._records:
             return False
         instance, database = self._records
-        if arena.is_whole(instance) and not database.has_lost_its_log:
+        if not arena.is_whole(instance) or database.has_lost_its_log:
+            cause = f"a file in {instance} was deleted"
+        elif arena.arena_of(self._store) != self._arena:  # so no `clear` could find this one
+            cause = f"{self._store} was replaced"
+        else:
             return False
-        self._faults.report("the memory tier starts afresh", f"a file in {instance} was deleted")
+        self._faults.report("the memory tier starts afresh", cause)
         (instance / arena.DATA).unlink(missing_ok=True)
         return True
 
