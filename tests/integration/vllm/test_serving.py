@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kvkeep.inspection import Inspection
-from kvkeep.tiers.entry import Selection
 from tests.integration.vllm import models
 from tests.integration.vllm.models import prompt
 from tests.integration.vllm.serving import BLOCK, ask, ask_after_reset, own_warm_answer, serve
@@ -143,9 +141,13 @@ def test_32_concurrent_requests_get_right_answers_from_a_harmed_store(server, st
 
     cold = ask_all()
     assert not any(answer.cached for answer in cold)
-    harmed = ask_all(lambda: harm(store))
-    with Inspection(store) as inspection:  # harm that memory hides is found, and mended, only later
-        inspection._runtime.memory.clear(Selection())
-    for answers in (harmed, ask_all(), healed := ask_all()):
+
+    def hits(answers):
         assert all(answer.agrees_with(right) for answer, right in zip(answers, cold, strict=True))
-    assert [answer.cached for answer in healed] == [(len(p) - 1) // BLOCK * BLOCK for p in prompts]
+        return [answer.cached for answer in answers]
+
+    hits(ask_all(lambda: harm(store)))
+    hits(ask_all())
+    # Memory hides the harm to a few prompts, each of which is recomputed only once it is evicted.
+    whole = [(len(tokens) - 1) // BLOCK * BLOCK for tokens in prompts]
+    assert whole in (hits(ask_all()) for _ in range(8))
