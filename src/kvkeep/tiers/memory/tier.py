@@ -49,7 +49,7 @@ class MemoryTier(Tier):
         super().__init__(faults, wanted=budget != 0)
         self._store = store
         self._arena: Path | None = None
-        self._records: tuple[Path, Database] | None = None
+        self._records: tuple[Path, Database, os.stat_result] | None = None
         self._region: Region | None = None
         self._prepared = 0
         self._pin: PinMemory | None = None
@@ -65,10 +65,10 @@ class MemoryTier(Tier):
         """
         if not self._records:
             return False
-        instance, database = self._records
+        instance, database, home = self._records
         if not arena.is_whole(instance) or database.has_lost_its_log:
             cause = f"a file in {instance} was deleted"
-        elif arena.arena_of(self._store) != self._arena:  # so no `clear` could find this one
+        elif not os.path.samestat(self._store.stat(), home):  # no `clear` would find this arena
             cause = f"{self._store} was replaced"
         else:
             return False
@@ -120,7 +120,7 @@ class MemoryTier(Tier):
                 arena.remove_if_unused(self._arena)
 
     def _join(self, store: Path, asked: int | None, ttl: float | None, visiting: bool) -> None:
-        self._arena = arena.arena_of(store)
+        home, self._arena = store.stat(), arena.arena_of(store)
         with arena.joining(self._arena) as instance:
             data, index = instance / arena.DATA, instance / arena.INDEX
             if first := not index.exists():
@@ -135,7 +135,7 @@ class MemoryTier(Tier):
             self.budget = size
             database = Database(index)
             self._index = Index(database, instance / "owners", Holes, ttl)
-            self._records = instance, database
+            self._records = instance, database, home
         if first:
             self.repin(Pins(Folder(store)))
         if asked and not first and asked // PAGE * PAGE != size:
