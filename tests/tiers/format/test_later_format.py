@@ -1,5 +1,6 @@
 """Whatever this release does, short of `clear`, a later one's entries stay as they are."""
 
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import kvkeep
 from kvkeep.inspection import Inspection
 from kvkeep.tiers.format import files
+from kvkeep.tiers.records.folder import Folder
 from tests.engine import Engine, entry_files, prompt
 
 PROMPT = prompt(1, 16)
@@ -61,6 +63,49 @@ def test_on_disk(folder, action, offset, length):
     before = contents(folder)
     action(folder)
     assert before and before.items() <= contents(folder).items()
+
+
+@pytest.fixture
+def retired(folder):
+    """A later release's file, among the spares: where it belongs, its id, and the folder."""
+    with kvkeep.Store(folder, **SMALL) as store:
+        Engine(store).save(prompt(1, 1))
+    [path], own = entry_files(folder), Folder(folder)
+    rewrite(path, 6, None)
+    own.retire(id_ := int(path.stem, 16))
+    return path, id_, own
+
+
+def test_a_file_that_comes_back_while_it_is_retired_again_stays(folder, retired, monkeypatch):
+    (path, id_, own), rename = retired, os.rename
+
+    def just_before_another_puts_it_back(source, target):
+        try:
+            rename(source, target)
+        finally:
+            monkeypatch.setattr(os, "rename", rename)
+            own.recycle()
+
+    monkeypatch.setattr(os, "rename", just_before_another_puts_it_back)
+    own.retire(id_)
+    assert entry_files(folder) == [path]
+
+
+def test_a_spare_that_is_away_while_it_is_looked_at_stays(folder, retired, monkeypatch):
+    (path, id_, own), read_entry = retired, files.read_entry
+
+    def while_others_put_it_back_and_retire_it(spare):
+        os.rename(spare, path)
+        try:
+            return read_entry(spare)
+        finally:
+            own.retire(id_)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "read_entry", while_others_put_it_back_and_retire_it)
+        own.recycle()
+    own.recycle()
+    assert entry_files(folder) == [path]
 
 
 def test_on_a_remote(folder, tmp_path):

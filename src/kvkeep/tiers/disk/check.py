@@ -43,7 +43,7 @@ def check(disk: DiskTier, *, fix: bool, advance: Callable[[int], object]) -> Fin
     for id_, name in disk.folder.scan():
         # An engine may evict the file between these steps, or have named it a moment ago.
         path = Path(name)
-        if not disk.surviving([id_]) and path.exists() and not files.is_later_format(path):
+        if not disk.surviving([id_]) and files.is_later_format(path) is False:
             findings.unlisted.append(path)
     if fix and findings.unlisted:
         disk.rebuild(from_scratch=False)

@@ -85,9 +85,12 @@ def read_entry(path: AnyPath) -> Entry:
     return entry
 
 
-def is_later_format(path: AnyPath) -> bool:
+def is_later_format(path: AnyPath) -> bool | None:
+    """None if there is no such file."""
     try:
         read_entry(path)
+    except FileNotFoundError:
+        return None
     except (OSError, ValueError) as error:
         return isinstance(error, ForeignFileError)
     return False

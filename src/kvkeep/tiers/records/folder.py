@@ -94,8 +94,9 @@ class Folder:
             with suppress(FileNotFoundError):
                 os.rename(found, f"{self._spares}/{os.path.basename(found)}")
                 return
-            with suppress(FileNotFoundError):
-                os.unlink(found)  # if it was the folder of spares that was missing
+            if not os.path.isdir(self._spares):
+                with suppress(FileNotFoundError):
+                    os.unlink(found)
 
     def recycle(self, new: Iterable[Slot] = (), *, any_format: bool = False) -> None:
         """Gives the spares to `new` entries, and deletes the rest."""
@@ -108,7 +109,7 @@ class Folder:
                 if taker := next(takers, None):
                     os.rename(spare, self.draft(taker.id))
                     self._recycled[taker.id] = name
-                elif any_format or not self._put_back(spare, name):
+                elif any_format or self._put_back(spare, name) is False:
                     os.unlink(spare)
 
     def default_budget(self) -> int:
@@ -122,8 +123,11 @@ class Folder:
         disk = shutil.disk_usage(self.path)
         return max(disk.free - min(int(disk.total * _RESERVED_SHARE), _LARGEST_RESERVE), 0)
 
-    def _put_back(self, path: str, name: str) -> bool:
-        """Gives a later release's file its name again, and says whether it was one."""
+    def _put_back(self, path: str, name: str) -> bool | None:
+        """Gives a later release's file its name again, and says whether it was one.
+
+        None if another thread has moved the file, which may yet come back.
+        """
         if later := bool(_FILE_NAME.fullmatch(name)) and files.is_later_format(path):
             os.rename(path, self.file(int(name[:16], 16)))
         return later
