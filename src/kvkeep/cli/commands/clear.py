@@ -94,14 +94,19 @@ def _clearing(folder: str | None, local: bool) -> Iterator["Inspection"]:
 def _confirm(folder: str | None, local: bool) -> None:
     can_ask = all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
     with _clearing(folder, local) as inspection:
-        snapshot = inspection.snapshot() if can_ask else None
-    if inspection.has_remote:
-        everything = "all KV here, and all that every machine has put on the remote"
-        if not can_ask:
-            raise click.ClickException(
-                f"this would remove {everything}: add --yes, or --local for only this machine"
-            )
-        click.confirm(f"Remove {everything}?", abort=True, err=True)
-    elif snapshot and (held := max((snapshot.used(tier=t) for t in snapshot.budgets), default=0)):
-        question = f"Remove all {format_size(held)} of KV in {printable(inspection.dir)}?"
-        click.confirm(question, abort=True, err=True)
+        if inspection.has_remote:
+            everything = "all KV here, and all that every machine has put on the remote"
+        elif can_ask and (held := _held(inspection)):
+            everything = f"all {format_size(held)} of KV in {printable(inspection.dir)}"
+        else:
+            return
+    if not can_ask:
+        raise click.ClickException(
+            f"this would remove {everything}: add --yes, or --local for only this machine"
+        )
+    click.confirm(f"Remove {everything}?", abort=True, err=True)
+
+
+def _held(inspection: "Inspection") -> int:
+    snapshot = inspection.snapshot()
+    return max((snapshot.used(tier=tier) for tier in snapshot.budgets), default=0)
