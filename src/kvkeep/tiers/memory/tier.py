@@ -53,7 +53,7 @@ class MemoryTier(Tier):
         self._region: Region | None = None
         self._prepared = 0
         self._pin: PinMemory | None = None
-        self._open = partial(self._join, store, budget, ttl, visiting)
+        self._open = partial(self._join, budget, ttl, visiting)
         if self.wanted:
             with faults.tolerated("running without the memory tier"):
                 self._open()
@@ -119,8 +119,8 @@ class MemoryTier(Tier):
             with self._faults.tolerated("cannot remove the memory tier"):
                 arena.remove_if_unused(self._arena)
 
-    def _join(self, store: Path, asked: int | None, ttl: float | None, visiting: bool) -> None:
-        home, self._arena = store.stat(), arena.arena_of(store)
+    def _join(self, asked: int | None, ttl: float | None, visiting: bool) -> None:
+        home, self._arena = self._store.stat(), arena.arena_of(self._store)
         with arena.joining(self._arena) as instance:
             data, index = instance / arena.DATA, instance / arena.INDEX
             if first := not index.exists():
@@ -137,7 +137,7 @@ class MemoryTier(Tier):
             self._index = Index(database, instance / "owners", Holes, ttl)
             self._records = instance, database, home
         if first:
-            self.repin(Pins(Folder(store)))
+            self.repin(Pins(Folder(self._store)))
         if asked and not first and asked // PAGE * PAGE != size:
             log.warning(
                 "kvkeep: the memory tier keeps the %s that another process opened it with",
